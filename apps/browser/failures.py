@@ -1,6 +1,8 @@
 """Converts Chromium's and Playwright's errors into a job's failures."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from http import HTTPStatus
 
 from playwright.async_api import Error as PlaywrightError
@@ -31,9 +33,13 @@ def job_failed(code: str, message: str, kind: ErrorKind = ErrorKind.APPLICATION)
     return JobFailed(Failure(kind, code, message))
 
 
-def limit_exceeded(name: str, value: int, what: str) -> JobFailed:
-    message = f"{what}; the limit `{name}` is {value}."
+def limit_exceeded(name: str, value: int, problem: str) -> JobFailed:
+    message = f"{problem}; the limit `{name}` is {value}."
     return JobFailed(Failure(ErrorKind.POLICY, "limit_exceeded", message, permanent=True))
+
+
+def unknown_secret(name: str) -> JobFailed:
+    return job_failed("unknown_secret", f"The job's identity has no secret named `{name}`.")
 
 
 def http_error(url: str, status: int) -> Failure:
@@ -43,9 +49,9 @@ def http_error(url: str, status: int) -> Failure:
 
 def network_error(url: str, error: str) -> Failure:
     name = error.removeprefix("net::")
-    for pattern, code, what, permanent in _NETWORK_ERRORS:
+    for pattern, code, problem, permanent in _NETWORK_ERRORS:
         if re.match(f"ERR_({pattern})", name):
-            return Failure(ErrorKind.NETWORK, code, f"{url} {what} ({name}).", permanent=permanent)
+            return Failure(ErrorKind.NETWORK, code, f"{url} {problem} ({name}).", permanent=permanent)
     return Failure(ErrorKind.NETWORK, "network_error", f"{url} could not be loaded ({name}).")
 
 
@@ -56,3 +62,13 @@ def get_error_message(error: PlaywrightError) -> str:
     if several := re.match(r"strict mode violation: .*? resolved to (\d+) elements", text, re.S):
         return f"The selector matches {several[1]} elements, and must match one. Add ` >> nth=0` for the first."
     return text.strip()
+
+
+@contextlib.contextmanager
+def suppress_matching(pattern: re.Pattern[str]) -> Iterator[None]:
+    """Suppress a Playwright error whose first line matches the pattern."""
+    try:
+        yield
+    except PlaywrightError as error:
+        if not pattern.search(error.message.partition("\n")[0]):
+            raise

@@ -37,10 +37,9 @@ class OutcomeBuilder:
         self._warned: Counter[str] = Counter()
 
     def warn(self, code: str, message: str) -> None:
-        if (
-            self._warned[code] > WARNINGS_PER_CODE
-            or (warning := self._build_warning(code, message)) in self.outcome.warnings
-        ):
+        if self._warned[code] > WARNINGS_PER_CODE:
+            return
+        if (warning := self._build_warning(code, message)) in self.outcome.warnings:
             return
         self._warned[code] += 1
         if self._warned[code] > WARNINGS_PER_CODE:
@@ -108,19 +107,17 @@ class OutcomeBuilder:
             return [self._clean_value(item, depth - 1, where) for item in value]
         cleaned: dict[str, Any] = {}
         for key, item in value.items():
-            if (shown := self.redact.key(key := _to_well_formed(key))) != key:
+            if (safe_key := self.redact.key(key := _to_well_formed(key))) != key:
                 self.warn_redacted(where)
-                names = (f"{shown}-{number}" if number > 1 else shown for number in itertools.count(1))
-                shown = next(name for name in names if name not in cleaned and name not in value)
-            cleaned[shown] = self._clean_value(item, depth - 1, where)
+                names = (f"{safe_key}-{number}" if number > 1 else safe_key for number in itertools.count(1))
+                safe_key = next(name for name in names if name not in cleaned and name not in value)
+            cleaned[safe_key] = self._clean_value(item, depth - 1, where)
         return cleaned
 
-    def _make_unique_name(self, wanted: str) -> str:
+    def _make_unique_name(self, suggested: str) -> str:
         """Return a unique name that is safe on any file system, since sites suggest names too."""
-        wanted = self.redact_and_warn(wanted, "an artifact's name")
-        name = "".join(
-            character if character.isprintable() and character not in '/\\:*?"<>|' else "_" for character in wanted
-        )
+        suggested = self.redact_and_warn(suggested, "an artifact's name")
+        name = "".join(char if char.isprintable() and char not in '/\\:*?"<>|' else "_" for char in suggested)
         path = PurePosixPath(name.strip(". ") or "download")
         stem, suffix = path.stem.encode()[:_NAME_BYTES].decode(errors="ignore"), path.suffix[:16]
         taken = {*self._reserved, *(capture.name.casefold() for capture in self.outcome.captures)}

@@ -193,17 +193,12 @@ class Gate:
         began = time.monotonic()
         try:
             site = await self._connect(target)
-        except DestinationDenied as denied:
-            self._record_denial(target, str(denied))
-            await socks.send_reply(browser, socks.Reply.NOT_ALLOWED)
-        except DestinationUnlisted:
-            self._fail_job_for_unlisted(target)
-            await socks.send_reply(browser, socks.Reply.NOT_ALLOWED)
         except TunnelRefused as refused:
             await self._forward(browser, target, refused, time.monotonic() - began)
-        except JobFailed as error:
-            self._record_failure(target, error.failure)
-            await socks.send_reply(browser, socks.Reply.FAILED)
+        except (DestinationDenied, DestinationUnlisted, JobFailed) as error:
+            self._record_error(target, error)
+            reply = socks.Reply.FAILED if isinstance(error, JobFailed) else socks.Reply.NOT_ALLOWED
+            await socks.send_reply(browser, reply)
         else:
             self._record_success(target, time.monotonic() - began)
             try:
@@ -226,7 +221,7 @@ class Gate:
         assert self._upstream is not None
         await socks.send_reply(browser, socks.Reply.SUCCEEDED)
         if (await browser.peek()).startswith(_TLS_HANDSHAKE):
-            self._record_failure(target, refused.failure)
+            self._record_error(target, refused)
             return
         count_once = cache(partial(self._record_success, target, waited_s))
         try:
@@ -235,12 +230,8 @@ class Gate:
                 for address in await self._dialer.get_addresses(target):
                     self._check_addresses(target, [address])
             await HttpForwarder(browser, self._upstream, target, count_once).run()
-        except DestinationDenied as denied:
-            self._record_denial(target, str(denied))
-        except DestinationUnlisted:
-            self._fail_job_for_unlisted(target)
-        except JobFailed as error:
-            self._record_failure(target, error.failure)
+        except (DestinationDenied, DestinationUnlisted, JobFailed) as error:
+            self._record_error(target, error)
 
     def _check_addresses(self, target: Target, addresses: list[Address]) -> list[Address]:
         return self._check_listed(target, check_addresses(self._rules, target, addresses))
@@ -248,33 +239,28 @@ class Gate:
     def _check_listed(self, target: Target, addresses: list[Address]) -> list[Address]:
         return check_listed(self._rules, target, addresses) if self._listed_only else addresses
 
-    def _fail_job_for_unlisted(self, target: Target) -> None:
-        """Fail the job even for a subresource, which a host with the sandbox would have loaded."""
-        failure = unlisted_failure(self._rules, target)
-        self.traffic.denied += 1
-        self._remember(target, failure)
-        self.on_host_fault(failure)
-
     def _record_success(self, target: Target, waited_s: float) -> None:
         self.traffic.connected += 1
         self.traffic.connect_ms += waited_s * 1000
         self._failures.pop(target, None)
 
-    def _record_denial(self, target: Target, message: str) -> None:
-        self.traffic.denied += 1
-        # The full build connects to a submitted document's host by itself, and the job must not be warned of that.
-        if len(self.denied) < MAX_DENIED and target.host != SUBMITTED_HOST:
-            self.denied[str(target)] = message
-        self._remember(target, Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
-
-    def _record_failure(self, target: Target, failure: Failure) -> None:
-        self.traffic.failed += 1
-        self._remember(target, failure)
-        if failure.kind is ErrorKind.INFRASTRUCTURE:
-            self.on_host_fault(failure)
-
-    def _remember(self, target: Target, failure: Failure) -> None:
+    def _record_error(self, target: Target, error: DestinationDenied | DestinationUnlisted | JobFailed) -> None:
+        if isinstance(error, JobFailed):
+            self.traffic.failed += 1
+            failure = error.failure
+        elif isinstance(error, DestinationUnlisted):
+            self.traffic.denied += 1
+            failure = unlisted_failure(self._rules, target)
+        else:
+            self.traffic.denied += 1
+            failure = Failure(ErrorKind.POLICY, "destination_denied", str(error), permanent=True)
+            # The full build connects to a submitted document's host by itself, and the job must not be warned of that.
+            if len(self.denied) < MAX_DENIED and target.host != SUBMITTED_HOST:
+                self.denied[str(target)] = failure.message
         self._failures.pop(target, None)
         self._failures[target] = failure
         if len(self._failures) > MAX_FAILURES:
             del self._failures[next(iter(self._failures))]
+        # An unlisted destination fails the job even for a subresource, which a host with the sandbox would have loaded.
+        if isinstance(error, DestinationUnlisted) or failure.kind is ErrorKind.INFRASTRUCTURE:
+            self.on_host_fault(failure)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from apps.egress.ip_ranges import Address, Scope, get_effective_address, get_scope
+from apps.egress.ip_ranges import Address, Scope, get_scope
 from apps.egress.rule_entries import RuleEntry, parse_rule_entry
 from apps.egress.url_parsing import Target, get_target, is_localhost
 
@@ -79,11 +79,8 @@ def check_target(rules: RouteRules, target: Target) -> list[Address]:
 def check_addresses(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> list[Address]:
     """Return those of the addresses that the route allows. Raise DestinationDenied if there are none."""
     # One denied address denies the name, or a site denied by its IPv4 address would load over IPv6.
-    for entry in get_entries(rules.deny, target):
-        if any(
-            entry.has_address(address) or entry.has_address(get_effective_address(address)) for address in addresses
-        ):
-            raise _on_deny_list(rules, target)
+    if any(entry.covers(address) for entry in get_entries(rules.deny, target) for address in addresses):
+        raise _on_deny_list(rules, target)
     if allowed := [address for address in addresses if _is_allowed(rules, target, address)]:
         return allowed
     if any(get_scope(address) is Scope.PUBLIC for address in addresses):
@@ -98,12 +95,7 @@ def _is_allowed(rules: RouteRules, target: Target, address: Address) -> bool:
         return True
     if scope is Scope.PUBLIC:
         listed = private + get_entries(rules.allow, target)
-        return not rules.allow or any(
-            entry.has_name(target.host)
-            or entry.has_address(address)
-            or entry.has_address(get_effective_address(address))
-            for entry in listed
-        )
+        return not rules.allow or any(entry.has_name(target.host) or entry.covers(address) for entry in listed)
     return scope is Scope.PRIVATE and any(entry.has_name(target.host) for entry in private)
 
 
@@ -127,12 +119,12 @@ def _not_on_allow_list(rules: RouteRules, target: Target) -> DestinationDenied:
 
 def _not_public(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> DestinationDenied:
     if any(get_scope(address) is Scope.PRIVATE for address in addresses):
-        what = "a private address"
+        description = "a private address"
         entry = Target("localhost", target.port) if is_localhost(target.host) else target
     else:
-        what = "a link-local, metadata or other special address"
+        description = "a link-local, metadata or other special address"
         entry = Target(addresses[0], target.port)
     return DestinationDenied(
-        f"{target} {'is' if target.fixed_addresses else 'resolves to'} {what}, which route '{rules.name}' "
+        f"{target} {'is' if target.fixed_addresses else 'resolves to'} {description}, which route '{rules.name}' "
         f"does not reach. To open it, run `{build_allow_command(rules, entry)}`."
     )

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 
-from apps.egress.ip_ranges import LOOPBACKS, MAPPED, Address, Network
+from apps.egress.ip_ranges import LOOPBACKS, MAPPED, Address, Network, get_effective_address
 from apps.egress.url_parsing import Host, bracket_ipv6, get_target, parse_host, parse_port, parse_url
 
 _ENTRY = re.compile(r"(?P<host>\[[^\]]*\]|[^/]*:[^/]*:[^/]*|[^/:]*)(?:/(?P<bits>[0-9]{1,3}))?(?::(?P<port>[^/]*))?/?")
@@ -35,6 +35,10 @@ class RuleEntry:
 
     def has_address(self, address: Address) -> bool:
         return any(address in network for network in self.networks)
+
+    def covers(self, address: Address) -> bool:
+        """Return true if the entry has the address, or the IPv4 address that it is translated to."""
+        return self.has_address(address) or self.has_address(get_effective_address(address))
 
 
 def parse_rule_entry(text: str) -> RuleEntry:

@@ -38,11 +38,11 @@ async def read_request(browser: GuardedSocket) -> tuple[str, int]:
         raise ProtocolError
     await browser.write(bytes([_VERSION, _NO_LOGIN]))
     command = await _read_after_version(browser)
-    wanted = await _read_host_and_port(browser)
+    destination = await _read_host_and_port(browser)
     if command != _CONNECT:
         await send_reply(browser, Reply.COMMAND_NOT_SUPPORTED)
         raise ProtocolError
-    return wanted
+    return destination
 
 
 async def send_reply(browser: GuardedSocket, reply: Reply) -> None:
@@ -79,12 +79,12 @@ async def _read_after_version(sock: GuardedSocket) -> int:
 
 
 async def _read_host_and_port(sock: GuardedSocket) -> tuple[str, int]:
-    _, kind = await sock.read_exactly(2)
-    if kind == _NAME:
+    _, address_type = await sock.read_exactly(2)
+    if address_type == _NAME:
         [size] = await sock.read_exactly(1)
         host = (await sock.read_exactly(size)).decode(errors="replace")
-    elif kind in (_IPV4, _IPV6):
-        host = str(ip_address(await sock.read_exactly(4 if kind == _IPV4 else 16)))
+    elif address_type in (_IPV4, _IPV6):
+        host = str(ip_address(await sock.read_exactly(4 if address_type == _IPV4 else 16)))
     else:
         raise ProtocolError
     return host, int.from_bytes(await sock.read_exactly(2))

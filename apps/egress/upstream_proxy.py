@@ -86,8 +86,8 @@ class UpstreamProxy:
         raise errors[0]
 
     def failure(self, code: str, target: Target, status: int | None = None) -> JobFailed:
-        what = _MESSAGES[code].format(target=target) + (f" (HTTP {status})" if status else "")
-        message = f"The proxy of route '{self._route}', {self._proxy.address}, {what}."
+        problem = _MESSAGES[code].format(target=target) + (f" (HTTP {status})" if status else "")
+        message = f"The proxy of route '{self._route}', {self._proxy.address}, {problem}."
         permanent = code in ("proxy_auth_failed", "proxy_refused") and status not in (408, 429)
         return network_failure(code, message, permanent=permanent)
 

@@ -125,5 +125,7 @@ def url_matches(url: str, pattern: str) -> bool:
         address, fragment = address.partition("?")[0], fragment.partition("?")[0]
     from_host = address.partition("://")[2]
     starts = (address, from_host, "/" + from_host.partition("/")[2])
-    wanted = "*".join(glob.escape(unquote(part)) for part in pattern.split("*"))
-    return any(fnmatch.fnmatchcase(unquote(start + end), wanted) for start in starts for end in ("", mark + fragment))
+    glob_pattern = "*".join(glob.escape(unquote(part)) for part in pattern.split("*"))
+    return any(
+        fnmatch.fnmatchcase(unquote(start + end), glob_pattern) for start in starts for end in ("", mark + fragment)
+    )

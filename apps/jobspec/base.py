@@ -20,14 +20,18 @@ class Model(BaseModel):
 
     def require_one(self, *names: str) -> None:
         if len(self.get_set_fields(*names)) != 1:
-            raise ValueError(f"Give exactly one of {format_field_names(names)}.")
+            raise ValueError(f"Give exactly one of {_format_names(names)}.")
+
+    def require_any(self, *names: str) -> None:
+        if not self.get_set_fields(*names):
+            raise ValueError(f"Give one of {_format_names(names)}.")
 
     def allow_one(self, *names: str) -> None:
         if len(set_fields := self.get_set_fields(*names)) > 1:
-            raise ValueError(f"Give only one of {format_field_names(set_fields)}.")
+            raise ValueError(f"Give only one of {_format_names(set_fields)}.")
 
 
-def format_field_names(names: Iterable[str]) -> str:
+def _format_names(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 

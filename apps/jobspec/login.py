@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from apps.jobspec.base import Model, Phrase, Selector, Url, format_field_names
+from apps.jobspec.base import Model, Phrase, Selector, Url
 from apps.jobspec.recording import Recording
 from apps.jobspec.steps import Step
 from apps.jobspec.work import Work, expand_selector
@@ -28,8 +28,7 @@ class Sign(Model):
 
     @model_validator(mode="after")
     def _require_condition(self) -> Self:
-        if not self.get_set_fields(*(names := ("selector", "text", "url", "title"))):
-            raise ValueError(f"Give one of {format_field_names(names)}.")
+        self.require_any("selector", "text", "url", "title")
         return self
 
 

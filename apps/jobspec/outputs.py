@@ -41,9 +41,7 @@ def orient_paper(paper: tuple[float, float], landscape: bool | None) -> tuple[fl
 
 def get_margin_error(margins: dict[str, float], paper: tuple[float, float]) -> str | None:
     """Return an error message if the margins leave no room. Chromium would silently drop them."""
-    for (one, other), length, dimension in zip(
-        (("left", "right"), ("top", "bottom")), paper, ("wide", "high"), strict=True
-    ):
+    for one, other, length, dimension in (("left", "right", paper[0], "wide"), ("top", "bottom", paper[1], "high")):
         if (taken := margins.get(one, 0) + margins.get(other, 0)) > length - 0.02:
             return (
                 f"`margin` leaves no room: {one} and {other} take {taken * 25.4:.0f} mm, "
@@ -136,6 +134,9 @@ def _expand_margin(value: Any) -> Any:
     return value if isinstance(value, dict | Margin) else dict.fromkeys(Margin.model_fields, _validate_length(value))
 
 
+Margins = Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)]
+
+
 class PdfOptions(Model):
     format: Paper | None = None
     """The paper. By default the page's CSS `@page` size, or else A4."""
@@ -145,9 +146,7 @@ class PdfOptions(Model):
     """The paper's height."""
     landscape: bool | None = None
     """Whether the paper's long side is its width. By default as the page's CSS has it, or else portrait."""
-    margin: Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)] | None = (
-        None
-    )
+    margin: Margins | None = None
     """One length for all sides, or one for each. By default the page's CSS `@page` margin, or else none."""
     header_template: Text | None = None
     """HTML for the top of each page. Elements of class pageNumber, totalPages, title, url and date are filled in."""

@@ -33,12 +33,8 @@ class TypedText:
 
     def __init__(self, values: Collection[str]) -> None:
         self._values = {value[:_MAX_LENGTH].strip() for value in values} - {""}
-        spellings = {
-            spelling for value in self._values for spelling in (value, quote(value, safe=""), quote_plus(value))
-        }
-        self._spellings = sorted(
-            (spelling for spelling in spellings if len(spelling) >= _MIN_LENGTH), key=len, reverse=True
-        )
+        forms = {form for value in self._values for form in (value, quote(value, safe=""), quote_plus(value))}
+        self._spellings = sorted((form for form in forms if len(form) >= _MIN_LENGTH), key=len, reverse=True)
 
     @classmethod
     def from_recordings(cls, *recordings: StoredJson) -> "TypedText":
@@ -110,8 +106,8 @@ def restore_typed_text(submitted: StoredJson, stored: StoredJson | None) -> Stor
     """Undo `hide_typed_text`: replace each step that is given in its hidden form with the stored step."""
     originals: dict[str, list[StoredJson]] = defaultdict(list)
     if stored:
-        for shown, original in zip(hide_typed_text(stored)["steps"], stored["steps"], strict=True):
-            originals[_to_json(shown)].append(original)
+        for hidden, original in zip(hide_typed_text(stored)["steps"], stored["steps"], strict=True):
+            originals[_to_json(hidden)].append(original)
     steps = []
     for index, step in enumerate(submitted["steps"]):
         if same := originals[_to_json(step)]:
@@ -121,12 +117,9 @@ def restore_typed_text(submitted: StoredJson, stored: StoredJson | None) -> Stor
                 index, step, f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full."
             )
         steps.append(step)
-    keeps_title = (
-        stored
-        and "title" in stored
-        and submitted.get("title") == TypedText.from_recordings(stored).hide(stored["title"])
-    )
-    return submitted | {"steps": steps} | ({"title": stored["title"]} if stored and keeps_title else {})
+    if stored and "title" in stored and submitted.get("title") == hide_typed_text(stored)["title"]:
+        return submitted | {"steps": steps, "title": stored["title"]}
+    return submitted | {"steps": steps}
 
 
 def _has_hidden_part(step: StoredJson) -> bool:
@@ -145,24 +138,23 @@ def _to_json(step: StoredJson) -> str:
 def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> StoredJson:
     """Replace the text that the named steps typed with a secret's name, and remove it everywhere else."""
     steps = [dict(step) for step in recording["steps"]]
-    named = {index: name for which, name in secrets.items() for index in _find_change_steps(which, steps)}
+    secret_steps = {index: name for which, name in secrets.items() for index in _find_change_steps(which, steps)}
     fields = [_get_field_keys(step) for step in steps]
     final_values: list[str] = []
     all_values: list[str] = []
-    for index, name in named.items():
+    for index, name in secret_steps.items():
         typing = list(_find_typing_steps(index, steps, fields))
-        values = [
-            steps[position].pop("value", None) or "" for position in typing if steps[position]["type"] == "change"
-        ]
+        changes = [steps[position] for position in typing if steps[position]["type"] == "change"]
+        values = [change.pop("value", None) or "" for change in changes]
         final_values += values[-1:]
         all_values += values
         for position in typing:
             if steps[position]["type"] == "change":
-                steps[position]["secret"] = named.get(position, name)
+                steps[position]["secret"] = secret_steps.get(position, name)
             elif len(steps[position].get("key", "")) == 1:
                 steps[position]["key"] = NO_KEY
     typed, partial = TypedText(final_values), TypedText(all_values)
-    secret_fields = {mark for index in named for mark in fields[index]}
+    secret_fields = {mark for index in secret_steps for mark in fields[index]}
     for index, step in enumerate(steps):
         _remove_typed_text(index, step, typed, partial if fields[index] & secret_fields else typed)
     title = {"title": typed.hide(recording["title"])} if "title" in recording else {}
@@ -170,13 +162,12 @@ def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> Sto
 
 
 def _find_change_steps(key: str, steps: list[StoredJson]) -> list[int]:
-    typing = [index for index, step in enumerate(steps) if step["type"] == "change"]
-    if matching := [
-        index for index in typing if key == str(index + 1) or key in (chain[-1] for chain in steps[index]["selectors"])
-    ]:
+    changes = {index: step["selectors"] for index, step in enumerate(steps) if step["type"] == "change"}
+    keys = {index: [str(index + 1), *(chain[-1] for chain in chains)] for index, chains in changes.items()}
+    if matching := [index for index in changes if key in keys[index]]:
         return matching
     # Do not quote the key: the user may have put the typed text there by mistake.
-    numbers = ", ".join(str(index + 1) for index in typing[:50]) or "none"
+    numbers = ", ".join(str(index + 1) for index in list(changes)[:50]) or "none"
     raise Invalid(f"Each key is the number or a selector of a `change` step. Those steps are: {numbers}.", "secrets")
 
 

@@ -84,10 +84,8 @@ class _PartialRedactor:
         # The domain of an e-mail address is often in every URL of the job.
         domain = re.search(r".@[\w.-]+\.\w+$", secret)
         end = max(MIN_PARTIAL_LENGTH, len(domain[0]) if domain else 0)
-        self._start, self._after_start = (
-            re.compile(_text_pattern(secret[:MIN_PARTIAL_LENGTH])),
-            secret[MIN_PARTIAL_LENGTH:],
-        )
+        self._start = re.compile(_text_pattern(secret[:MIN_PARTIAL_LENGTH]))
+        self._after_start = secret[MIN_PARTIAL_LENGTH:]
         self._end, self._before_end = re.compile(_text_pattern(secret[-end:])), secret[:-end]
 
     def hide(self, text: str) -> str:
@@ -105,11 +103,8 @@ class _PartialRedactor:
     def _strip_rest_of_suffix(self, text: str) -> str:
         position = len(text)
         for character in reversed(self._before_end):
-            if not (
-                more := _compile_character(character, r"\Z").search(
-                    text, max(0, position - _MAX_ESCAPE_LENGTH), position
-                )
-            ):
+            start = max(0, position - _MAX_ESCAPE_LENGTH)
+            if not (more := _compile_character(character, r"\Z").search(text, start, position)):
                 break
             position = more.start()
         return text[:position]

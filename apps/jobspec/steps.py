@@ -5,19 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from apps.jobspec.base import (
-    FileName,
-    LoadState,
-    Model,
-    Name,
-    Phrase,
-    Pixels,
-    Script,
-    Selector,
-    Text,
-    Url,
-    format_field_names,
-)
+from apps.jobspec.base import FileName, LoadState, Model, Name, Phrase, Pixels, Script, Selector, Text, Url
 from apps.jobspec.outputs import PdfOptions, ScreenshotOptions
 
 Offset = Annotated[float, Field(ge=-10_000_000, le=10_000_000)]
@@ -193,8 +181,7 @@ class Scroll(FramedStep):
 
     @model_validator(mode="after")
     def _require_destination(self) -> Self:
-        if not self.get_set_fields(*(names := ("selector", "to", "x", "y"))):
-            raise ValueError(f"Give one of {format_field_names(names)}.")
+        self.require_any("selector", "to", "x", "y")
         self.allow_one("to", "x")
         self.allow_one("to", "y")
         return self
@@ -231,8 +218,7 @@ class Expect(FramedStep):
     def _require_expectation(self) -> Self:
         if self.selector is None and (set_fields := self.get_set_fields("state", "value", "count")):
             raise ValueError(f"`{set_fields[0]}` needs `selector`.")
-        if not self.get_set_fields(*(names := ("selector", "text", "url", "title"))):
-            raise ValueError(f"Give one of {format_field_names(names)}.")
+        self.require_any("selector", "text", "url", "title")
         return self
 
 

@@ -69,8 +69,8 @@ def _add_step_number(fault: ErrorDetail, data: Any) -> ErrorDetail:
         case ("recording", "steps", int(index), *_):
             step = _get_at(data, fault.place[:3])
             kind = step.get("type") if isinstance(step, Mapping) else None
-            named = f" ({kind})" if isinstance(kind, str) and re.fullmatch(_WORD, kind) else ""
-            return ErrorDetail(fault.place, f"Step {index + 1}{named}: {fault.message}")
+            label = f" ({kind})" if isinstance(kind, str) and re.fullmatch(_WORD, kind) else ""
+            return ErrorDetail(fault.place, f"Step {index + 1}{label}: {fault.message}")
     return fault
 
 
@@ -78,9 +78,8 @@ def _build_fault(detail: ErrorDetails, data: Any, title: str) -> ErrorDetail:
     kind, context = detail["type"], detail.get("ctx", {})
     place = _resolve_location(detail["loc"], data, missing=kind == "missing")
     if kind == "extra_forbidden":
-        return ErrorDetail(
-            place, "Unknown field." + _suggest(str(detail["loc"][-1]), _get_allowed_fields(title, detail["loc"][:-1]))
-        )
+        allowed = _get_allowed_fields(title, detail["loc"][:-1])
+        return ErrorDetail(place, "Unknown field." + _suggest(str(detail["loc"][-1]), allowed))
     if kind == "union_tag_not_found":
         return ErrorDetail((*place, context["discriminator"].strip("'")), _MESSAGES["missing"])
     if kind == "union_tag_invalid":
@@ -100,15 +99,13 @@ def _build_unknown_tag_fault(place: FieldPath, context: Mapping[str, Any], writt
     key, tag = context["discriminator"].strip("'"), context["tag"]
     known = re.findall(r"'([^']+)'", context["expected_tags"])
     if place[:1] == ("recording",):
-        hint = "".join(
-            f" Did you mean `{suggestion}`?" for suggestion in difflib.get_close_matches(tag[:100], known, 1, 0.75)
-        )
+        close = difflib.get_close_matches(tag[:100], known, 1, 0.75)
+        hint = f" Did you mean `{close[0]}`?" if close else ""
         return ErrorDetail((*place, key), f"This type of step cannot be replayed.{hint}")
-    named = f" `{tag}`" if re.fullmatch(_WORD, tag) else ""
+    label = f" `{tag}`" if re.fullmatch(_WORD, tag) else ""
     hint = _suggest(tag, known) or f" Use one of {', '.join(known)}."
-    return ErrorDetail(
-        (*place, key) if written_out else place, f"Unknown {'step' if key == 'do' else key}{named}.{hint}"
-    )
+    message = f"Unknown {'step' if key == 'do' else key}{label}.{hint}"
+    return ErrorDetail((*place, key) if written_out else place, message)
 
 
 def _resolve_location(location: FieldPath, data: Any, missing: bool) -> FieldPath:

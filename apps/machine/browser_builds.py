@@ -146,10 +146,8 @@ def find_stored_build(digest: str) -> Path | None:
 
 def find_original(executable: Path) -> Path | None:
     """Return the installed executable that a copy was made from, as long as it is still the same build."""
-    copy, recorded = (
-        program_copies.find_containing_copy(executable),
-        program_copies.read_note(f"original of {executable}"),
-    )
+    copy = program_copies.find_containing_copy(executable)
+    recorded = program_copies.read_note(f"original of {executable}")
     if copy and recorded and (folder := _get_build_folder(original := Path(json.loads(recorded)))):
         return original if program_copies.is_unchanged(folder, copy) else None
     return None
@@ -250,7 +248,7 @@ def _install_package() -> None:
     install_packages(_DEBIAN_PACKAGES, "chromium-headless-shell, with fonts")
 
 
-def install_packages(packages: Sequence[str], what: str) -> None:
+def install_packages(packages: Sequence[str], description: str) -> None:
     """Install Debian packages. Do nothing unless apt is present and this user is root or has passwordless sudo."""
     sudo = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
     apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-o", "DPkg::Lock::Timeout=120"]
@@ -258,7 +256,7 @@ def install_packages(packages: Sequence[str], what: str) -> None:
     if not shutil.which("apt-get") or not shutil.which(apt[0]):
         return
     if subprocess.run([*apt, "--version"], capture_output=True).returncode == 0:
-        print(f"Installing Debian's {what}.", file=sys.stderr)
+        print(f"Installing Debian's {description}.", file=sys.stderr)
         _run_installer([*apt, "update"])
         _run_installer([*apt, "install", "--yes", "--no-install-recommends", *packages])
 

@@ -23,9 +23,9 @@ _TRIED = "tried to install fonts"
 
 def find_missing_scripts() -> list[str]:
     """Return the scripts for which fontconfig has no font. macOS comes with all of them."""
-    return (
-        [] if sys.platform == "darwin" else [name for name, (sample, _) in SAMPLES.items() if not _has_font_for(sample)]
-    )
+    if sys.platform == "darwin":
+        return []
+    return [name for name, (sample, _) in SAMPLES.items() if not _has_font_for(sample)]
 
 
 def install_missing() -> str | None:

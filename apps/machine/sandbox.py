@@ -166,8 +166,8 @@ def _iter_alternative_paths(executable: Path) -> Iterator[Path]:
 
 
 def _find_setuid_helper() -> Path | None:
-    named = [Path(setting).absolute()] if (setting := os.environ.get("CHROME_DEVEL_SANDBOX")) else []
-    for path in (*named, *(folder / _HELPER for folder in _HELPER_FOLDERS)):
+    configured = [Path(setting).absolute()] if (setting := os.environ.get("CHROME_DEVEL_SANDBOX")) else []
+    for path in (*configured, *(folder / _HELPER for folder in _HELPER_FOLDERS)):
         with suppress(OSError):
             if (info := path.stat()).st_uid == 0 and info.st_mode & stat.S_ISUID:
                 return path
@@ -182,9 +182,8 @@ def _diagnose(executable: Path) -> SandboxProblem:
                 f"To enable it, run `sudo sysctl {name}={value}`, add that to /etc/sysctl.d, and restart Loadline.",
             )
     # A container sees this sysctl too, but it applies only to processes that no AppArmor profile confines.
-    if _read_sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and "(enforce)" not in _read_proc(
-        "self/attr/current"
-    ):
+    is_restricted = _read_sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1"
+    if is_restricted and "(enforce)" not in _read_proc("self/attr/current"):
         return SandboxProblem(
             "The sandbox needs user namespaces, and AppArmor allows them only to programs that have a profile.",
             f"To enable it, run this and restart Loadline: {_build_apparmor_command(executable)}",

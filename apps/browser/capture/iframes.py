@@ -14,7 +14,7 @@ from playwright.async_api import ElementHandle, Frame, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.capture.render_wait import STALL_S, RenderWaiter
-from apps.browser.page.geometry import Box, get_layout
+from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 
@@ -29,7 +29,7 @@ _IS_FIXED = """element => {
   while (element.offsetParent) element = element.offsetParent;
   return window === top && getComputedStyle(element).position === "fixed";
 }"""
-_IS_IN_SIGHT = """element => matchMedia("(scripting: none)").matches || new Promise(done => {
+_IS_IN_VIEW = """element => matchMedia("(scripting: none)").matches || new Promise(done => {
   const observer = new IntersectionObserver(([seen]) => (observer.disconnect(), done(seen.intersectionRatio > 0)));
   observer.observe(element);
 })"""
@@ -49,30 +49,30 @@ _CLIPPED_EDGES = """element => matchMedia("(scripting: none)").matches ? [0, 0, 
 # it.
 _PIN_FIXED_ELEMENTS = f"""frame => {{
   {ELEMENTS}
-  const around = new Set(), changes = [];
+  const ancestors = new Set(), changes = [];
   const above = node => node.assignedSlot ?? node.parentNode
     ?? (node.defaultView ? node.defaultView.frameElement : node.host);
-  for (let node = frame; node; node = above(node)) around.add(node);
-  const page = [...around].findLast(node => node.nodeType === Node.DOCUMENT_NODE), view = page.defaultView;
-  const following = () => elements(page).filter(element => /fixed|sticky/.test(getComputedStyle(element).position));
+  for (let node = frame; node; node = above(node)) ancestors.add(node);
+  const page = [...ancestors].findLast(node => node.nodeType === Node.DOCUMENT_NODE), view = page.defaultView;
+  const findPinned = () => elements(page).filter(element => /fixed|sticky/.test(getComputedStyle(element).position));
   const place = element => (({{x, y}}) => [x + view.scrollX, y + view.scrollY])(element.getBoundingClientRect());
-  const homes = new Map(following().map(element => [element, place(element)]));
-  const way = element => place(element).map((at, axis) => homes.get(element)[axis] - at);
-  const isHome = element => homes.has(element) && way(element).every(length => Math.abs(length) < 0.5);
+  const homes = new Map(findPinned().map(element => [element, place(element)]));
+  const offset = element => place(element).map((at, axis) => homes.get(element)[axis] - at);
+  const isHome = element => homes.has(element) && offset(element).every(length => Math.abs(length) < 0.5);
   const change = (element, name, value, composite) =>
     changes.push(element.animate({{[name]: [value, value]}}, {{duration: Infinity, composite}}));
   const cancel = () => changes.splice(0).forEach(element => element.cancel());
   const hold = () => {{
     cancel();
-    for (const element of following()) {{
+    for (const element of findPinned()) {{
       if (homes.has(element) && !isHome(element) && getComputedStyle(element).position === "sticky")
-        change(element, "translate", way(element).map(length => `${{length}}px`).join(" "), "add");
-      if (!isHome(element) && !around.has(element)) change(element, "opacity", 0, "replace");
+        change(element, "translate", offset(element).map(length => `${{length}}px`).join(" "), "add");
+      if (!isHome(element) && !ancestors.has(element)) change(element, "opacity", 0, "replace");
     }}
   }};
   return {{hold, cancel}};
 }}"""
-_APPLY_PINS = "holder => holder.hold()"
+_APPLY_PINS = "pins => pins.hold()"
 _SCROLL_BY = """(left, top) => scrollBy({left, top, behavior: "instant"})"""
 _SCROLL_TO = """(left, top) => scrollTo({left, top, behavior: "instant"})"""
 
@@ -91,11 +91,8 @@ async def find_unpainted(tab: Tab, box: Box) -> list[Iframe]:
         return []
     _, viewport = await get_layout(tab)
     iframes = await find_outermost(tab.page.main_frame, _is_cross_origin, viewport)
-    return [
-        iframe
-        for iframe in iframes
-        if (part := iframe.box.intersect(box)).has_area and part != part.intersect(viewport)
-    ]
+    parts = [(iframe, iframe.box.intersect(box)) for iframe in iframes]
+    return [iframe for iframe, part in parts if part.has_area and part != part.intersect(viewport)]
 
 
 async def find_outermost(
@@ -121,17 +118,17 @@ async def _get_content_box(element: ElementHandle) -> Box | None:
     """Return the element's content box, relative to the viewport."""
     if not (bounds := await element.bounding_box()):
         return None
-    left, top, right, bottom = await element.evaluate(_INSETS)
-    return Box.enclosing(
-        bounds["x"] + left, bounds["y"] + top, bounds["width"] - left - right, bounds["height"] - top - bottom
-    )
+    return _inset(bounds["x"], bounds["y"], bounds["width"], bounds["height"], await element.evaluate(_INSETS))
 
 
 async def _get_unclipped_box(iframe: Iframe) -> Box:
     """Return the part of the iframe's content that its ancestors do not clip."""
     cuts = zip(await iframe.element.evaluate(_CLIPPED_EDGES), await iframe.element.evaluate(_INSETS), strict=True)
-    left, top, right, bottom = (max(0, cut - inset) for cut, inset in cuts)
-    x, y, width, height = iframe.box
+    return _inset(*iframe.box, [max(0, cut - inset) for cut, inset in cuts])
+
+
+def _inset(x: float, y: float, width: float, height: float, insets: list[float]) -> Box:
+    left, top, right, bottom = insets
     return Box.enclosing(x + left, y + top, width - left - right, height - top - bottom)
 
 
@@ -152,7 +149,7 @@ class IframeCapturer:
         self._scale = scale
         self._shoot = shoot
 
-    async def capture_tiles(self, iframe: Iframe, box: Box) -> list[tuple[Box, bytes]]:
+    async def capture_tiles(self, iframe: Iframe, box: Box) -> Tiles:
         """Capture the part of the iframe that is within `box`. Return each tile with its position on the page."""
         tab = self._tab
         x, y = await tab.call("() => [scrollX, scrollY]")
@@ -166,7 +163,7 @@ class IframeCapturer:
         await tab.call(_SCROLL_TO, x, y)
         return tiles
 
-    async def _scan_replacement(self, removed: Iframe, box: Box) -> list[tuple[Box, bytes]]:
+    async def _scan_replacement(self, removed: Iframe, box: Box) -> Tiles:
         """Capture a removed iframe's replacement. An advertisement is often replaced as it comes into view."""
         tab = self._tab
         await RenderWaiter(tab, self._animations).wait_for_viewport()
@@ -178,34 +175,33 @@ class IframeCapturer:
         tab.monitor.warn("content_clipped", f"The frame {removed.frame.url} was removed before it could be captured.")
         return []
 
-    async def _scan(self, iframe: Iframe, box: Box) -> list[tuple[Box, bytes]]:
+    async def _scan(self, iframe: Iframe, box: Box) -> Tiles:
         page, viewport = await get_layout(self._tab)
         screen, tiles = viewport._replace(x=0, y=0), []
         with _suppress_if_detached(iframe.frame):
             reach = viewport if await iframe.element.evaluate(_IS_FIXED) else page
-            wanted = (await _get_unclipped_box(iframe)).intersect(box).intersect(reach)
-            async with undo_afterwards(
-                self._tab, [holder := await iframe.element.evaluate_handle(_PIN_FIXED_ELEMENTS)]
-            ):
-                for part in wanted.tiles(screen):
-                    if tile := await self._capture_tile(iframe, part, screen, holder):
+            area = (await _get_unclipped_box(iframe)).intersect(box).intersect(reach)
+            pins = await iframe.element.evaluate_handle(_PIN_FIXED_ELEMENTS)
+            async with undo_afterwards(self._tab, [pins]):
+                for part in area.tiles(screen):
+                    if tile := await self._capture_tile(iframe, part, screen, pins):
                         tiles.append((part, tile))
         return tiles
 
-    async def _capture_tile(self, iframe: Iframe, part: Box, screen: Box, holder: JSHandle) -> bytes | None:
+    async def _capture_tile(self, iframe: Iframe, part: Box, screen: Box, pins: JSHandle) -> bytes | None:
         tab = self._tab
 
         async def on_screen() -> Box:
-            at = await _get_content_box(iframe.element) or iframe.box
-            return part.moved(at.x - iframe.box.x, at.y - iframe.box.y)
+            position = await _get_content_box(iframe.element) or iframe.box
+            return part.moved(position.x - iframe.box.x, position.y - iframe.box.y)
 
         before = await on_screen()
         if before != (visible := before.intersect(screen)):
             left, top = (visible.width != before.width) * before.x, (visible.height != before.height) * before.y
             await tab.call(_SCROLL_BY, left, top)
-            await holder.evaluate(_APPLY_PINS)
-        is_in_sight = await self.wait_for_render(iframe)
-        await holder.evaluate(_APPLY_PINS)  # the page has handled the scroll event by now
+            await pins.evaluate(_APPLY_PINS)
+        is_in_view = await self.wait_for_render(iframe)
+        await pins.evaluate(_APPLY_PINS)  # the page has handled the scroll event by now
         position = await on_screen()
         if iframe.frame.is_detached():
             return None
@@ -213,13 +209,13 @@ class IframeCapturer:
         if (visible := position.intersect(screen)).width < position.width - 1 or visible.height < position.height - 1:
             tab.monitor.warn("content_clipped", f"Part of the frame {iframe.frame.url} could not be scrolled to.")
             return None
-        return await self.capture_region(visible) if is_in_sight and visible.has_area else None
+        return await self.capture_region(visible) if is_in_view and visible.has_area else None
 
     async def wait_for_render(self, iframe: Iframe) -> bool:
         """Wait for the iframe to be rendered. Return true if any of it is in view."""
-        if is_in_sight := await self._wait_for_paint(iframe.frame, iframe.element):
+        if is_in_view := await self._wait_for_paint(iframe.frame, iframe.element):
             await RenderWaiter(self._tab, self._animations, iframe.frame).wait_for_viewport()
-        return is_in_sight
+        return is_in_view
 
     async def capture_region(self, region: Box) -> bytes:
         """Capture a part of the viewport."""
@@ -233,15 +229,15 @@ class IframeCapturer:
 
     async def _wait_for_paint(self, frame: Frame, element: ElementHandle) -> bool:
         """Wait for the iframe to be painted. Return false if it is out of view, where it never is."""
-        if not await element.evaluate(_IS_IN_SIGHT):
+        if not await element.evaluate(_IS_IN_VIEW):
             return False
         if frame not in self._tab.unresponsive_frames:
             with contextlib.suppress(PlaywrightError, TimeoutError):  # RenderWaiter warns about an unresponsive frame
                 async with asyncio.timeout(STALL_S):
                     await frame.evaluate(_PAINTED)
                     for inner in frame.child_frames:
-                        if inner.url and await (holder := await inner.frame_element()).evaluate(_IS_SHOWN):
-                            await self._wait_for_paint(inner, holder)
+                        if inner.url and await (owner := await inner.frame_element()).evaluate(_IS_SHOWN):
+                            await self._wait_for_paint(inner, owner)
         return True
 
 

@@ -24,47 +24,12 @@ MIN_FIT_SCALE = 0.3
 """Content that is too wide is shrunk to fit, but to no smaller a scale than this."""
 
 _FRAMES_S = 2
-_TEMPLATE_INSET_INCHES = 0.4
-"""Chromium's distance from the paper's edge to a template, plus a gap between the template and the content."""
-# By default Chromium renders a template in an unreadably small font, only as wide as its text, and without backgrounds.
-_TEMPLATE = (
-    '<div style="box-sizing:border-box;width:100%;padding:0 {right}in 0 {left}in;font:12px sans-serif;'
-    'display:flow-root;print-color-adjust:exact">{html}</div>'
-)
 _SET_STYLESHEET = """css => {
   if (!globalThis.sheet) globalThis.sheet = new CSSStyleSheet();
   sheet.replaceSync(css);
   if (!document.adoptedStyleSheets.includes(sheet)) document.adoptedStyleSheets.push(sheet);
 }"""
-_CSS_MARGINS = """() => {
-  const margins = {};
-  const read = holder => {
-    try {
-      for (const rule of holder.cssRules) {
-        if (!(rule instanceof CSSPageRule)) read(rule.styleSheet ?? rule);
-        else if (!rule.selectorText)
-          for (const side of ["top", "right", "bottom", "left"])
-            margins[side] = rule.style.getPropertyValue(`margin-${side}`) || margins[side];
-      }
-    } catch {}  // a rule with no rules in it, or a sheet of another origin
-  };
-  [...document.styleSheets].forEach(read);
-  return margins;
-}"""
 _URL_AND_TITLE = "() => ({url: location.href, title: document.title || location.href})"
-# Chromium overwrites every element of these classes, so rename the classes and the rules that style them.
-_FILL = """texts => {
-  for (const [name, text] of Object.entries(texts)) {
-    for (const element of document.querySelectorAll(`.${name}`)) {
-      element.classList.replace(name, `filled-${name}`);
-      element.textContent = text;
-    }
-    for (const element of document.querySelectorAll("style"))
-      element.textContent = element.textContent.replace(new RegExp(`\\\\.${name}(?![\\\\w-])`, "g"), `.filled-${name}`);
-  }
-  const broken = [...document.images].some(image => image.src && image.src !== "data:," && !image.naturalWidth);
-  return {html: document.body.innerHTML, height: document.body.offsetHeight, broken};
-}"""
 _TITLE = re.compile(rb"/Title (?:\((?:\\.|[^\\)])*\)|<[0-9A-Fa-f]*>)", re.S)
 
 
@@ -110,7 +75,7 @@ async def _emulate_media(tab: Tab, media: Literal["screen", "print", "null"]) ->
 async def _redact_url_and_title(tab: Tab, builder: OutcomeBuilder) -> dict[str, str]:
     """Return the redacted `url` and `title` of the page, if they hold a secret. An untitled page's title is its URL."""
     names = await tab.call(_URL_AND_TITLE) if builder.redact else {}
-    return {name: shown for name, text in names.items() if (shown := builder.redact(text)) != text}
+    return {name: redacted for name, text in names.items() if (redacted := builder.redact(text)) != text}
 
 
 async def _print_to_fit(
@@ -124,14 +89,14 @@ async def _print_to_fit(
     if options.scale not in (None, 1):
         await print_layout.prepare_to_scale(tab)
     data = await _print(tab, options, paper, redacted)
-    if paper is None and (wanted := orient_paper(_read_paper_size(data), options.landscape)) != _read_paper_size(data):
-        data = await _print(tab, options, paper := wanted, redacted)
+    if paper is None and (rotated := orient_paper(_read_paper_size(data), options.landscape)) != _read_paper_size(data):
+        data = await _print(tab, options, paper := rotated, redacted)
     if (printed := await print_layout.measure(tab, open_more=True)).opened:
         data = await _print(tab, options, paper, redacted)
         printed = await print_layout.measure(tab)
     if _were_margins_dropped(printed, _read_paper_size(data), options):
         raise job_failed("capture_failed", "`margin` leaves no room on the paper that the page's CSS chooses.")
-    may_shrink = printed.too_wide and options.scale is None and not printed.meant
+    may_shrink = printed.too_wide and options.scale is None and not printed.intended
     if may_shrink and (scale := 0.98 * printed.width / printed.needed) >= MIN_FIT_SCALE:
         await print_layout.prepare_to_scale(tab)
         smaller = await _print(tab, shrunk := options.model_copy(update={"scale": scale}), paper, redacted)
@@ -166,7 +131,7 @@ def _read_paper_size(pdf: bytes) -> Paper:
 async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str]) -> bytes:
     width, height = paper or orient_paper(PAPER_INCHES["A4"], options.landscape)
     margins = options.margins
-    arguments = await _fit_templates(tab, options, margins, width, redacted)
+    arguments = await pdf_header_footer.build_print_arguments(tab, options, margins, width, redacted)
     # The page's CSS overrides Chromium's print options, so apply ours as CSS too.
     rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
     rules += [f"size:{width}in {height}in !important"] if paper else []
@@ -186,40 +151,3 @@ async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: d
     if fault := get_margin_error(margins, paper or orient_paper(_read_paper_size(data), options.landscape)):
         raise job_failed("capture_failed", fault)
     return data
-
-
-async def _fit_templates(
-    tab: Tab, options: PdfOptions, margins: dict[str, float], width: float, redacted: dict[str, str]
-) -> dict[str, Any]:
-    """Return the print arguments for the header and footer, and add room for them to `margins` where it is unset."""
-    if not (options.header_template or options.footer_template):
-        return {}
-    css: dict[str, float] = {}
-    for side, length in (await tab.call(_CSS_MARGINS)).items():
-        with contextlib.suppress(ValueError):
-            css[side] = to_inches(length or "")
-    sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
-    # Chromium fills a template that is left empty with the date and title.
-    arguments: dict[str, Any] = {"display_header_footer": True, "header_template": "<p>", "footer_template": "<p>"}
-    for side, name in (("top", "header_template"), ("bottom", "footer_template")):
-        if html := getattr(options, name):
-            arguments[name] = _TEMPLATE.format(html=html, **sides)
-            if redacted or side not in margins or "data:" in html:
-                arguments[name], height = await _lay_out_template(tab, arguments[name], width, redacted)
-                margins.setdefault(side, max(height + _TEMPLATE_INSET_INCHES, css.get(side, 0)))
-    return arguments
-
-
-async def _lay_out_template(tab: Tab, template: str, width: float, texts: dict[str, str]) -> tuple[str, float]:
-    """Fill `texts` into a template, and measure its height on a blank page that lacks the document's styles."""
-    tab.monitor.own_pages += 1
-    page = await tab.page.context.new_page()
-    try:
-        await page.set_content(f'<!doctype html><body style="margin:0;width:{width}in">{template}')
-        laid_out = await page.evaluate(_FILL, texts)
-        if laid_out["broken"]:
-            tab.monitor.warn("resource_failed", "A header or footer has an image that the browser cannot read.")
-        return laid_out["html"], to_inches(max(16, laid_out["height"]))
-    finally:
-        await page.close()
-        tab.monitor.own_pages -= 1

@@ -1,18 +1,57 @@
 """Builds a PDF's header and footer from the job's templates."""
 
 import base64
+import contextlib
 import html
 import re
 from collections.abc import Callable
+from typing import Any
 
 from ada_url import URL
 
 from apps.browser.failures import limit_exceeded
 from apps.browser.page.asset_server import ORIGIN, Assets, missing_asset_failure
+from apps.browser.page.tab import Tab
 from apps.core.failures import JobFailed
 from apps.core.units import MB
 from apps.jobspec.attempt import AttemptSpec
+from apps.jobspec.outputs import PdfOptions, to_inches
 
+_TEMPLATE_INSET_INCHES = 0.4
+"""Chromium's distance from the paper's edge to a template, plus a gap between the template and the content."""
+# By default Chromium renders a template in an unreadably small font, only as wide as its text, and without backgrounds.
+_TEMPLATE = (
+    '<div style="box-sizing:border-box;width:100%;padding:0 {right}in 0 {left}in;font:12px sans-serif;'
+    'display:flow-root;print-color-adjust:exact">{html}</div>'
+)
+_CSS_MARGINS = """() => {
+  const margins = {};
+  const read = holder => {
+    try {
+      for (const rule of holder.cssRules) {
+        if (!(rule instanceof CSSPageRule)) read(rule.styleSheet ?? rule);
+        else if (!rule.selectorText)
+          for (const side of ["top", "right", "bottom", "left"])
+            margins[side] = rule.style.getPropertyValue(`margin-${side}`) || margins[side];
+      }
+    } catch {}  // a rule with no rules in it, or a sheet of another origin
+  };
+  [...document.styleSheets].forEach(read);
+  return margins;
+}"""
+# Chromium overwrites every element of these classes, so rename the classes and the rules that style them.
+_FILL = """texts => {
+  for (const [name, text] of Object.entries(texts)) {
+    for (const element of document.querySelectorAll(`.${name}`)) {
+      element.classList.replace(name, `filled-${name}`);
+      element.textContent = text;
+    }
+    for (const element of document.querySelectorAll("style"))
+      element.textContent = element.textContent.replace(new RegExp(`\\\\.${name}(?![\\\\w-])`, "g"), `.filled-${name}`);
+  }
+  const broken = [...document.images].some(image => image.src && image.src !== "data:," && !image.naturalWidth);
+  return {html: document.body.innerHTML, height: document.body.offsetHeight, broken};
+}"""
 _MARKUP = re.compile(r"<!--.*?(?:-->|\Z)|<style\b.*?(?:</style|\Z)|<[a-z][^<>]*>", re.I | re.S)
 _SOURCE = re.compile(r"""(\s(?:src|href|xlink:href)\s*=\s*)("[^"]*"|'[^']*'|[^\s>]+)""", re.I)
 _CSS_URL = re.compile(r"""\burl\(("[^"]*"|'[^']*'|[^()]*)\)""", re.I)
@@ -21,11 +60,11 @@ _CSS_URL = re.compile(r"""\burl\(("[^"]*"|'[^']*'|[^()]*)\)""", re.I)
 def inline_assets(template: str, spec: AttemptSpec, warn: Callable[[str, str], None]) -> str:
     """Replace the assets that a template refers to with `data:` URLs, since Chromium loads nothing for a template."""
     files = spec.bundle and Assets(spec.bundle)
-    room = spec.limits.request_mb * MB
+    bytes_left = spec.limits.request_mb * MB
 
     def to_data_url(reference: str, resource_type: str) -> str | None:
         """Return the `data:` URL that replaces a reference, or None to leave it."""
-        nonlocal room
+        nonlocal bytes_left
         reference = html.unescape(reference).strip().strip("\"'")
         if not reference or reference.lower().startswith(("data:", "#")):
             return None
@@ -35,10 +74,9 @@ def inline_assets(template: str, spec: AttemptSpec, warn: Callable[[str, str], N
             return "data:,"
         if not url.startswith(ORIGIN) or not (asset := files.find(url, resource_type)):
             raise JobFailed(missing_asset_failure(url))
-        if (room := room - len(asset[1])) < 0:
-            raise limit_exceeded(
-                "request_mb", spec.limits.request_mb, "A header or footer is too large with its assets"
-            )
+        if (bytes_left := bytes_left - len(asset[1])) < 0:
+            problem = "A header or footer is too large with its assets"
+            raise limit_exceeded("request_mb", spec.limits.request_mb, problem)
         return f"data:{asset[0].replace(' ', '')};base64,{base64.b64encode(asset[1]).decode()}"
 
     def in_css(match: re.Match[str]) -> str:
@@ -49,10 +87,48 @@ def inline_assets(template: str, spec: AttemptSpec, warn: Callable[[str, str], N
         if text.startswith("<!--"):
             return text
         if tag := re.match(r"<(img|image|link)\s", text, re.I):
-            kind = "stylesheet" if tag[1].lower() == "link" else "image"
+            resource_type = "stylesheet" if tag[1].lower() == "link" else "image"
             text = _SOURCE.sub(
-                lambda source: f'{source[1]}"{url}"' if (url := to_data_url(source[2], kind)) else source[0], text
+                lambda source: f'{source[1]}"{url}"' if (url := to_data_url(source[2], resource_type)) else source[0],
+                text,
             )
         return _CSS_URL.sub(in_css, text)
 
     return _MARKUP.sub(in_markup, template)
+
+
+async def build_print_arguments(
+    tab: Tab, options: PdfOptions, margins: dict[str, float], width: float, redacted: dict[str, str]
+) -> dict[str, Any]:
+    """Return the print arguments for the header and footer, and add room for them to `margins` where it is unset."""
+    if not (options.header_template or options.footer_template):
+        return {}
+    css: dict[str, float] = {}
+    for side, length in (await tab.call(_CSS_MARGINS)).items():
+        with contextlib.suppress(ValueError):
+            css[side] = to_inches(length or "")
+    sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
+    # Chromium fills a template that is left empty with the date and title.
+    arguments: dict[str, Any] = {"display_header_footer": True, "header_template": "<p>", "footer_template": "<p>"}
+    for side, name in (("top", "header_template"), ("bottom", "footer_template")):
+        if template := getattr(options, name):
+            arguments[name] = _TEMPLATE.format(html=template, **sides)
+            if redacted or side not in margins or "data:" in template:
+                arguments[name], height = await _lay_out_template(tab, arguments[name], width, redacted)
+                margins.setdefault(side, max(height + _TEMPLATE_INSET_INCHES, css.get(side, 0)))
+    return arguments
+
+
+async def _lay_out_template(tab: Tab, template: str, width: float, texts: dict[str, str]) -> tuple[str, float]:
+    """Fill `texts` into a template, and measure its height on a blank page that lacks the document's styles."""
+    tab.monitor.own_pages += 1
+    page = await tab.page.context.new_page()
+    try:
+        await page.set_content(f'<!doctype html><body style="margin:0;width:{width}in">{template}')
+        laid_out = await page.evaluate(_FILL, texts)
+        if laid_out["broken"]:
+            tab.monitor.warn("resource_failed", "A header or footer has an image that the browser cannot read.")
+        return laid_out["html"], to_inches(max(16, laid_out["height"]))
+    finally:
+        await page.close()
+        tab.monitor.own_pages -= 1

@@ -14,7 +14,7 @@ from playwright.async_api import Error as PlaywrightError
 from apps.browser.capture import iframes
 from apps.browser.capture.iframes import Iframe, IframeCapturer
 from apps.browser.capture.screenshot import Screenshotter
-from apps.browser.page.geometry import Box, get_layout
+from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.tab import Tab
 
 # Only a media query listener that fires during printing sees the page as it is laid out on the paper.
@@ -25,9 +25,9 @@ _MEASURE_ON_PAPER = """iframe => {
     return [width, iframe.clientHeight - padding("Top") - padding("Bottom")].map(Math.round);
   };
   const query = matchMedia(`(width: ${innerWidth}px) and (height: ${innerHeight}px)`);
-  const isDeaf = matchMedia("(scripting: none)").matches;
+  const hasNoScripts = matchMedia("(scripting: none)").matches;
   const isFluid = ["width", "max-width"].some(name => /%/.test(iframe.computedStyleMap().get(name)));
-  const gauge = {size: measure(), isSure: !(isDeaf && isFluid), cancel: () => query.onchange = null};
+  const gauge = {size: measure(), isSure: !(hasNoScripts && isFluid), cancel: () => query.onchange = null};
   query.onchange = ({matches}) => { if (!matches) gauge.size = measure(); };
   return gauge;
 }"""
@@ -108,9 +108,8 @@ async def print_with_screenshots(
             with contextlib.suppress(PlaywrightError):
                 size = await gauge.evaluate("gauge => gauge.size")
                 if (box := Box(0, 0, *size)).has_area:
-                    picture = await screenshotter.take_transparent(
-                        tab, box, animations, partial(_capture_tiles, tab, iframe, box)
-                    )
+                    capture = partial(_capture_tiles, tab, iframe, box)
+                    picture = await screenshotter.take_transparent(tab, box, animations, capture)
                     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
                     changes.append(await iframe.element.evaluate_handle(_SET_BACKGROUND, source))
                 sizes[iframe] = size
@@ -125,7 +124,7 @@ async def print_with_screenshots(
     return data
 
 
-async def _capture_tiles(tab: Tab, iframe: Iframe, box: Box, capturer: IframeCapturer) -> list[tuple[Box, bytes]]:
+async def _capture_tiles(tab: Tab, iframe: Iframe, box: Box, capturer: IframeCapturer) -> Tiles:
     screen = (await get_layout(tab))[1]._replace(x=0, y=0)
     lifts: list[JSHandle] = []
     tiles = []
@@ -133,11 +132,8 @@ async def _capture_tiles(tab: Tab, iframe: Iframe, box: Box, capturer: IframeCap
         lifts.append(await iframe.element.evaluate_handle(_MOVE_TO_TOP_LAYER, [box.width, box.height]))
         ancestor = iframe.frame.parent_frame
         while ancestor and ancestor.parent_frame:
-            lifts.append(
-                await (await ancestor.frame_element()).evaluate_handle(
-                    _MOVE_TO_TOP_LAYER, [screen.width, screen.height]
-                )
-            )
+            element = await ancestor.frame_element()
+            lifts.append(await element.evaluate_handle(_MOVE_TO_TOP_LAYER, [screen.width, screen.height]))
             ancestor = ancestor.parent_frame
         for part in box.tiles(screen):
             await lifts[0].evaluate("(lift, to) => lift.move(...to)", [-part.x, -part.y])

@@ -14,7 +14,7 @@ _SURVEY = """() => {
       right: Math.min(a.right, b.right), bottom: Math.min(a.bottom, b.bottom)};
     return overlap.left < overlap.right && overlap.top < overlap.bottom ? overlap : none;
   };
-  const html = document.documentElement, range = new Range(), drawn = new Map(), folded = [], cut = new Set();
+  const html = document.documentElement, range = new Range(), drawn = new Map(), scrollers = [], cut = new Set();
   const rootOverflow = getComputedStyle(html).overflow;
   const walk = element => {
     let ink = none, text = none;
@@ -46,7 +46,7 @@ _SURVEY = """() => {
       const scrolls = element === document.body || /auto|scroll/.test(style.overflow) && element.localName !== "select";
       const below = down && text.bottom - box.bottom > 20 && style.webkitLineClamp === "none";
       const beside = across && Math.max(text.right - box.right, box.left - text.left) > 20;
-      if (seen && scrolls && (down || across) && ink.left < Infinity) folded.push({element, down});
+      if (seen && scrolls && (down || across) && ink.left < Infinity) scrollers.push({element, down});
       else if (seen && (below || beside && style.textOverflow === "clip")) cut.add(element);
       if (below && box.height > innerHeight / 2 && box.width > innerWidth / 2) drawn.get(element).hidesMuch = true;
       ink = within(ink, box), text = within(text, box);
@@ -55,7 +55,7 @@ _SURVEY = """() => {
   };
   const {ink} = walk(html), width = (document.scrollingElement ?? html).clientWidth;
   const rtl = getComputedStyle(document.body ?? html).direction === "rtl";
-  return {drawn, folded, cut, width, needed: Math.max(0, rtl ? width - ink.left - scrollX : ink.right + scrollX)};
+  return {drawn, scrollers, cut, width, needed: Math.max(0, rtl ? width - ink.left - scrollX : ink.right + scrollX)};
 }"""
 # Only a media query listener that fires during printing sees the page as it is laid out on the paper.
 _BEGIN = f"""() => {{
@@ -76,7 +76,7 @@ _BEGIN = f"""() => {{
     }}
   }};
   const open = ({{element, down}}) => {{
-    // A row of cards that is meant to be swiped would shrink the whole document.
+    // A row of cards that is intended to be swiped would shrink the whole document.
     if (state.opened.has(element) || !down && !element.matches("pre, table, :has(pre, table)")) return false;
     const {{scrollLeft: left, scrollTop: top}} = element;
     state.opened.set(element, {{left, top, down, window: element.clientHeight, length: element.scrollHeight}});
@@ -101,7 +101,7 @@ _BEGIN = f"""() => {{
   }};
   const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 4
     && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4;
-  const spoilt = (drawn, element, {{down, window, length}}) => {{
+  const isIllegible = (drawn, element, {{down, window, length}}) => {{
     if (!drawn.has(element)) return false;
     const {{ink, text}} = drawn.get(element);
     // A list that draws only the rows in sight is mostly empty once it is opened.
@@ -113,14 +113,14 @@ _BEGIN = f"""() => {{
   const first = survey();
   const locked = [document.documentElement, document.body]
     .some(node => node && /hidden|clip/.test(getComputedStyle(node).overflowX));
-  first.folded.forEach(open);
+  first.scrollers.forEach(open);
   state.query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
   const measure = () => {{
-    const {{drawn, folded, cut, width, needed}} = survey();
-    const hidden = folded.length > 0 || [...state.opened].some(([node, was]) => spoilt(drawn, node, was))
+    const {{drawn, scrollers, cut, width, needed}} = survey();
+    const hidden = scrollers.length > 0 || [...state.opened].some(([node, was]) => isIllegible(drawn, node, was))
       || [...cut].some(node => !first.cut.has(node) || first.drawn.get(node).hidesMuch);
     const height = (document.scrollingElement ?? document.documentElement).clientHeight;
-    return {{folded, hidden, width, height, needed, meant: locked && first.needed > first.width + 2}};
+    return {{scrollers, hidden, width, height, needed, intended: locked && first.needed > first.width + 2}};
   }};
   state.query.onchange = ({{matches}}) => {{ if (!matches) state.printed = measure(); }};
   state.anchor = () => {{
@@ -130,13 +130,13 @@ _BEGIN = f"""() => {{
     if (Math.abs(left - (innerWidth - right)) > 1) set(body, {{"margin-left": "auto"}});
     set(body, {{direction: "rtl"}}), set(html, {{direction: "ltr", contain: "style"}});
   }};
-  state.judge = more => {{
-    const {{folded, ...printed}} = state.printed ?? measure();
+  state.getResult = more => {{
+    const {{scrollers, ...printed}} = state.printed ?? measure();
     state.printed = null;
-    return {{...printed, opened: more && folded.filter(open).length > 0}};
+    return {{...printed, opened: more && scrollers.filter(open).length > 0}};
   }};
 }}"""
-_MEASURE = "more => paper.judge(more)"
+_MEASURE = "more => paper.getResult(more)"
 _END = """() => {
   const {undo, opened, query, x, y} = paper;
   query.onchange = globalThis.paper = null;
@@ -155,7 +155,7 @@ class PrintMeasurement:
     height: float
     needed: float
     """The content's width."""
-    meant: bool
+    intended: bool
     """The page hides its horizontal overflow on a screen too, so that is intended."""
     hidden: bool
     """Something is still behind a scroll bar, cut off by an element, or covered."""

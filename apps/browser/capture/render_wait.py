@@ -34,14 +34,14 @@ _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   if (top && !matchMedia("(scripting: none)").matches)
     await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
   const all = elements(), pictures = all.filter(element => element.localName === "img");
-  const inSight = image => {{
+  const inView = image => {{
     const box = image.getBoundingClientRect();
     return box.bottom >= 0 && box.right >= 0 && box.top <= innerHeight && box.left <= innerWidth;
   }};
   const late = pictures.filter(image => images && !image.complete && image.checkVisibility()
-    && (everywhere || inSight(image)));
-  const woken = late.filter(image => image.loading === "lazy");
-  for (const image of woken) image.loading = "eager";
+    && (everywhere || inView(image)));
+  const lazy = late.filter(image => image.loading === "lazy");
+  for (const image of lazy) image.loading = "eager";
   const finished = animations ? ending(all) : [];
   for (const animation of finished) animation.finish();
   // An element that fades in on scrolling would be invisible in a full-page capture. It may also fade out again.
@@ -62,7 +62,7 @@ _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   const leaves = next && innerWidth > 1 && URL.parse(next, document.baseURI)?.href !== location.href;
   return {{
     leavesInS: leaves ? Number(delay) : null,
-    stirred: woken.length + finished.length > 0,
+    changed: lazy.length + finished.length > 0,
     broken: [...new Set(broken)].slice(0, 100).map(url => url.slice(0, url.startsWith("data:") ? 40 : 4000)),
   }};
 }}"""
@@ -151,12 +151,12 @@ class RenderWaiter:
         options = {"everywhere": everywhere, "animations": self._animations, "images": self._images, "assets": []}
         assets = tab.monitor.pop_unchecked_assets() if tab.shows_bundle else []
         results = [await tab.call(_RENDER, options | {"top": True, "assets": assets})]
-        wanted = _list_frame_tree(self._only) if self._only else tab.page.frames[1:]
-        frames = [frame for frame in wanted if frame.url]  # a frame without a URL has no document to respond
+        candidates = _list_frame_tree(self._only) if self._only else tab.page.frames[1:]
+        frames = [frame for frame in candidates if frame.url]  # a frame without a URL has no document to respond
         results += await asyncio.gather(*(self._render_frame(frame, options) for frame in frames))
         for url in (url for result in results if result for url in result["broken"]):
             tab.monitor.warn_undecodable(url)
-        return any(result and result["stirred"] for result in results)
+        return any(result and result["changed"] for result in results)
 
     async def _render_frame(self, frame: Frame, options: dict[str, Any]) -> Any:
         if frame in self._tab.unresponsive_frames:
@@ -170,7 +170,7 @@ class RenderWaiter:
             self._tab.unresponsive_frames.add(frame)
             self._tab.monitor.warn("resource_failed", f"The frame {frame.url} does not respond.")
         if result and (delay := result["leavesInS"]) is not None and delay <= MAX_REFRESH_S:
-            result["stirred"] |= await self._follow_refresh(frame, url, delay)
+            result["changed"] |= await self._follow_refresh(frame, url, delay)
         return result
 
     async def _follow_refresh(self, frame: Frame, url: str, delay_s: float) -> bool:
@@ -200,13 +200,10 @@ class RenderWaiter:
             now, pending = time.monotonic(), self._tab.monitor.pending(RENDERED_TYPES, 0)
             progressed_at = progressed_at if remaining.keys() <= pending.keys() else now
             remaining = {request: began for request, began in remaining.items() if request in pending}
-            late = [
-                request
-                for request, began in remaining.items()
-                if now > (began + FONT_S if request.resource_type == "font" else progressed_at + STALL_S)
-            ]
-            self._give_up(*late)
-            remaining = {request: began for request, began in remaining.items() if request not in late}
+            for request, began in list(remaining.items()):
+                if now > (began + FONT_S if request.resource_type == "font" else progressed_at + STALL_S):
+                    self._give_up(request)
+                    del remaining[request]
         return bool(awaited)
 
     def _give_up(self, *requests: Request) -> None:

@@ -18,12 +18,10 @@ from apps.browser.chromium import memory_watchdog
 from apps.browser.failures import job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
-from apps.browser.page.geometry import Box, get_layout
+from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.tab import Tab
 from apps.jobspec.attempt import DeviceProfile, JobLimits
 from apps.jobspec.outputs import ScreenshotOptions
-
-Tiles = list[tuple[Box, bytes]]
 
 MAX_JPEG_SIDE = 65_500
 JPEG_QUALITY = 80
@@ -55,10 +53,8 @@ class Screenshotter:
     async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
         waiter = RenderWaiter(tab, options.animations)
         # Most pages are complete at their load event, so capture at once, and again only if the page then changes.
-        if (
-            not (tab.has_waited_for_redirect or element or options.full_page or options.clip)
-            and waiter.looks_rendered()
-        ):
+        is_viewport = not (element or options.full_page or options.clip)
+        if is_viewport and not tab.has_waited_for_redirect and waiter.looks_rendered():
             data = await self._capture_box(tab, options, None)
             await tab.wait_for_redirect()
             if waiter.looks_rendered():
@@ -93,12 +89,11 @@ class Screenshotter:
         _, viewport = await get_layout(tab)
         page = await self._capture_masked(tab, ScreenshotOptions(omit_background=options.omit_background), box)
         capturer = self._build_iframe_capturer(tab, options.animations)
-        tiles = self._position_tiles(
-            [tile for iframe in unpainted for tile in await capturer.capture_tiles(iframe, box)], box
-        )
+        tiles = [tile for iframe in unpainted for tile in await capturer.capture_tiles(iframe, box)]
+        tiles = self._position_tiles(tiles, box)
         # The part in the viewport was painted, and includes the fixed elements in front of the iframe.
-        in_sight = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
-        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, _get_encoding(options), in_sight)
+        in_view = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
+        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, _get_encoding(options), in_view)
 
     def _build_iframe_capturer(self, tab: Tab, animations: str) -> iframes.IframeCapturer:
         shoot = partial(self._capture_masked, tab, ScreenshotOptions(), None)
@@ -110,11 +105,11 @@ class Screenshotter:
 
     def _check_size(self, width: int, height: int, options: ScreenshotOptions) -> None:
         width, height = self._scaled(width), self._scaled(height)
-        what = f"The screenshot would be {width} by {height} pixels"
+        subject = f"The screenshot would be {width} by {height} pixels"
         if width * height > (limit := self._limits.screenshot_megapixels) * 1_000_000:
-            raise limit_exceeded("screenshot_megapixels", limit, what)
+            raise limit_exceeded("screenshot_megapixels", limit, subject)
         if options.format == "jpeg" and max(width, height) > MAX_JPEG_SIDE:
-            raise job_failed("too_large_for_jpeg", f"{what}, and JPEG's limit is {MAX_JPEG_SIDE} a side. Use PNG.")
+            raise job_failed("too_large_for_jpeg", f"{subject}, and JPEG's limit is {MAX_JPEG_SIDE} a side. Use PNG.")
 
     def _scaled(self, length: float) -> int:
         return max(1, math.floor(length * self._device.scale + 0.5))
@@ -171,9 +166,7 @@ class Screenshotter:
         if box is None and device.scale == 1 and device.width * device.height <= _MAX_TILE_PIXELS:
             return await _capture(tab, encoding)
         # A capture uses the device metrics of its own CDP session, and leaves them in force afterwards.
-        metrics = {"width": device.width, "height": device.height, "deviceScaleFactor": device.scale, "mobile": False}
-        screen = {"screenWidth": device.width, "screenHeight": device.height}
-        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | screen)
+        await tab.set_device_metrics(device)
         _, viewport = await get_layout(tab)
         box = box or viewport._replace(width=device.width, height=device.height)
         beyond = {"captureBeyondViewport": box != box.intersect(viewport)}
@@ -211,14 +204,14 @@ def _get_encoding(options: ScreenshotOptions) -> dict[str, Any]:
     return {"format": "png"}
 
 
-def _clip_to_page(tab: Tab, box: Box, page: Box, what: str) -> Box:
-    shown = box.intersect(page)
+def _clip_to_page(tab: Tab, box: Box, page: Box, subject: str) -> Box:
+    visible = box.intersect(page)
     size = f"the page, which is {page.width} by {page.height} pixels"
-    if not shown.has_area:
-        raise job_failed("capture_failed", f"{what} lies outside {size}.")
-    if shown != box:
-        tab.monitor.warn("content_clipped", f"{what} reaches beyond {size}.")
-    return shown
+    if not visible.has_area:
+        raise job_failed("capture_failed", f"{subject} lies outside {size}.")
+    if visible != box:
+        tab.monitor.warn("content_clipped", f"{subject} reaches beyond {size}.")
+    return visible
 
 
 async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:

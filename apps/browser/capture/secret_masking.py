@@ -66,12 +66,12 @@ _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
       if (!had && !element.getAttribute("style")) element.removeAttribute("style");
     });
   };
-  const judged = new Map(runs.flat().map(item => [item.node, item.text]));
+  const checked = new Map(runs.flat().map(item => [item.node, item.text]));
   const write = (node, masked) => {
     const before = node.data, parent = node.parentElement ?? node.parentNode?.host;
     if (!parent || masked === before) return;
     if (parent.isContentEditable) return style(parent);
-    sight(parent), judged.set(node, node.data = masked);
+    sight(parent), checked.set(node, node.data = masked);
     undo.push(() => { if (node.data === masked) node.data = before; });
   };
   for (const at of plan.fields) style(fields[at].element);
@@ -94,7 +94,7 @@ _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
     if (sweeps-- > 0) for (const root of roots) {
       const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
       for (let node; node = walker.nextNode(); )
-        if (judged.get(node) !== node.data && !node.parentElement?.closest("script, style, title, option, textarea"))
+        if (checked.get(node) !== node.data && !node.parentElement?.closest("script, style, title, option, textarea"))
           write(node, plan.found.reduce(withDots, node.data));
     }
     observer.takeRecords();
@@ -123,17 +123,17 @@ async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -
         return
     handles: list[JSHandle] = []
     try:
-        shown = await _mask_frame(tab.page.main_frame, builder.redact, links, handles)
+        is_visible = await _mask_frame(tab.page.main_frame, builder.redact, links, handles)
         for frame in tab.page.frames[1:]:
             with contextlib.suppress(PlaywrightError, TimeoutError):  # it may be detached, or never have loaded
                 async with asyncio.timeout(_FRAME_S if not frame.url else None):
-                    shown |= await _mask_frame(frame, builder.redact, links, handles)
+                    is_visible |= await _mask_frame(frame, builder.redact, links, handles)
         yield
     except BaseException:
         tab.monitor.spawn(_unmask(handles))  # not awaited, since the page may be unresponsive
         raise
     await _unmask(handles)
-    if shown:
+    if is_visible:
         builder.warn_redacted("a PDF" if links else "a screenshot")
 
 
@@ -152,25 +152,22 @@ async def _unmask(handles: list[JSHandle]) -> None:
 
 
 def _plan_masking(page: dict[str, Any], redact: Redactor) -> dict[str, list[Any]]:
-    texts, found = [], set()
+    texts, matched = [], set()
     for number, run in enumerate(page["runs"]):
         joined, starts = "".join(run), list(itertools.accumulate(map(len, run), initial=0))
         # A secret may be split over several elements, or be a whole word only within its own element.
         spans = redact.find_spans(joined)
         if len(run) > 1:
-            spans += [
-                (start + a, start + b)
-                for start, text in zip(starts, run, strict=False)
-                for a, b in redact.find_spans(text)
-            ]
-        found |= {joined[start:end] for start, end in spans}
+            for start, text in zip(starts, run, strict=False):
+                spans += [(start + first, start + last) for first, last in redact.find_spans(text)]
+        matched |= {joined[start:end] for start, end in spans}
         masked = _replace_with_dots(joined, spans)
         parts = (masked[start:end] for start, end in itertools.pairwise(starts))
         texts += [[number, index, part] for index, part in enumerate(parts) if part != run[index]]
     attributes = ((index, text, redact.find_spans(text)) for index, text in enumerate(page["attributes"]))
     return {
         "texts": texts,
-        "found": sorted(found, key=len, reverse=True),
+        "found": sorted(matched, key=len, reverse=True),
         "attributes": [[index, _replace_with_dots(text, spans)] for index, text, spans in attributes if spans],
         "fields": [index for index, (text, typed) in enumerate(page["fields"]) if typed or redact.find_spans(text)],
     }

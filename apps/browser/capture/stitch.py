@@ -10,7 +10,7 @@ from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from apps.browser.capture import png
-from apps.browser.page.geometry import Box
+from apps.browser.page.geometry import Box, Tiles
 
 _STRIP_PIXELS = 250_000
 _STITCH_LOCK = threading.Lock()
@@ -35,7 +35,7 @@ def stitch_grid(rows: list[list[bytes]], encoding: dict[str, Any], transparent: 
 
 
 def _iter_strips(tiles: list[list[ImageFile]], mode: str, width: int) -> Iterator[Image.Image]:
-    """Yield the joined image in strips from the top down, closing each piece once it has been used."""
+    """Yield the joined image in strips from the top down, closing each tile once it has been used."""
     strip_height = max(1, _STRIP_PIXELS // width)
     for row in tiles:
         for top in range(0, row[0].height, strip_height):
@@ -49,20 +49,17 @@ def _iter_strips(tiles: list[list[ImageFile]], mode: str, width: int) -> Iterato
 
 
 def overlay_tiles(
-    background: bytes | tuple[int, int],
-    tiles: list[tuple[Box, bytes]],
-    encoding: dict[str, Any],
-    spared: Box | None = None,
+    background: bytes | tuple[int, int], tiles: Tiles, encoding: dict[str, Any], spared: Box | None = None
 ) -> bytes:
     """Paste tiles over a PNG, or over a transparent image of the given size, everywhere except in `spared`."""
     with _STITCH_LOCK:
         # Not `Image.open`, which has a limit on pixels of its own.
         image = PngImageFile(io.BytesIO(background)) if isinstance(background, bytes) else Image.new("RGBA", background)
         x, y, width, height = spared if spared and spared.has_area else (0, 0, 0, 0)
-        kept = image.crop((x, y, x + width, y + height))
+        spared_area = image.crop((x, y, x + width, y + height))
         for position, tile in tiles:
             image.paste(Image.open(io.BytesIO(tile)), (position.x, position.y))
-        image.paste(kept, (x, y))
+        image.paste(spared_area, (x, y))
         final = image.convert("RGB") if encoding["format"] == "jpeg" and image.mode != "RGB" else image
         final.save(patched := io.BytesIO(), compress_level=1, **encoding)
         return patched.getvalue()

@@ -33,8 +33,8 @@ def _signature(listener: Callable[..., Any]) -> Signature:
 
 
 # Playwright recomputes, for every event, how many arguments its listener takes and whether to log it.
-vars(_impl_to_api_mapping)["signature"] = _signature
-vars(debug_logger)["is_enabled"] = functools.cache(debug_logger.is_enabled)
+_impl_to_api_mapping.signature = _signature  # type: ignore[attr-defined, assignment]
+debug_logger.is_enabled = functools.cache(debug_logger.is_enabled)  # type: ignore[method-assign]
 
 
 class Driver:

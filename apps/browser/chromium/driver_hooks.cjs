@@ -5,7 +5,7 @@ const library = path.join(path.dirname(process.argv[1]), "lib");
 require(path.join(library, "bootstrap"));
 const {Browser} = require(path.join(library, "coreBundle")).server;
 
-const UNANSWERED = -9999;  // Playwright ignores responses with this id
+const IGNORED_ID = -9999;  // Playwright ignores responses with this id
 const LOGS = new Set(["Runtime.consoleAPICalled", "Runtime.exceptionThrown", "Log.entryAdded"]);
 const LOG_CHARACTERS = 20000;
 const SNAPSHOT_MS = 1000;
@@ -41,7 +41,7 @@ function onAttached(browser, {params: {targetInfo, sessionId}}) {
     // In a shared or a service worker, Chromium applies it to requests only.
     agent && `Object.defineProperty(WorkerNavigator.prototype, "userAgent", {get: () => ${JSON.stringify(agent)}})`,
   ].filter(Boolean).join(";");
-  browser._connection._transport.send({id: UNANSWERED, sessionId, method: "Runtime.evaluate", params: {expression}});
+  browser._connection._transport.send({id: IGNORED_ID, sessionId, method: "Runtime.evaluate", params: {expression}});
 }
 
 function listen(browser) {
@@ -70,18 +70,18 @@ function containTrace(tracing) {
     return start(progress, options);
   });
   // Each action waits for a snapshot of every frame, which a frame in an endless loop never returns.
-  const asked = new WeakSet();
+  const pending = new WeakSet();
   wrap(tracing._snapshotter, "_captureFrameSnapshot", (capture, frame, ...rest) => {
-    if (asked.has(frame)) return undefined;
-    asked.add(frame);
-    const snapshot = capture(frame, ...rest).finally(() => asked.delete(frame));
+    if (pending.has(frame)) return undefined;
+    pending.add(frame);
+    const snapshot = capture(frame, ...rest).finally(() => pending.delete(frame));
     return Promise.race([snapshot, new Promise(done => setTimeout(done, SNAPSHOT_MS))]);
   });
 }
 
-const heard = new WeakSet();
+const patched = new WeakSet();
 wrap(Browser.prototype, "newContext", async function (open, ...values) {
-  if (!heard.has(this)) heard.add(this), listen(this);
+  if (!patched.has(this)) patched.add(this), listen(this);
   const context = await open(...values);
   context.once("page", pollPromptly);
   containTrace(context.tracing);

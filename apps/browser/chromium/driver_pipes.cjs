@@ -5,7 +5,7 @@
 const CAN_WAIT = /^\{"guid":"[^"]*","method":"(__(create|adopt|dispose)__|request|response|requestFinished)"/;
 const WAIT_MS = 25;
 // The browser's own session, which is the first to get a target's events, listens only for crashes.
-const OF_A_TARGET = /^\{"guid":"([^"]*)","method":"event","params":\{"method":"Target\.target(Created|InfoChanged|Destroyed)"/;
+const TARGET_EVENT = /^\{"guid":"([^"]*)","method":"event","params":\{"method":"Target\.target(Created|InfoChanged|Destroyed)"/;
 const write = process.stdout.write.bind(process.stdout);
 let outgoing = [];
 let length, soon, later, ownSession;
@@ -20,7 +20,7 @@ function flush() {
 process.stdout.write = data => {
   if (!length) return length = data, true;
   const parts = [length, data], start = data.latin1Slice(0, Math.min(data.length, 140));
-  const session = OF_A_TARGET.exec(start)?.[1];
+  const session = TARGET_EVENT.exec(start)?.[1];
   length = undefined;
   if (session && session === (ownSession ??= session)) return true;
   outgoing.push(...parts);

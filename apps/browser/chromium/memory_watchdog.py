@@ -86,7 +86,7 @@ class SuspectKill:
     The kill was right if the memory is freed afterwards.
     """
 
-    at: float
+    killed_at: float
     shared_bytes: int
     ended: threading.Event = field(default_factory=threading.Event)
     was_wrong: bool = False
@@ -128,10 +128,10 @@ class MemoryWatchdog:
         return suspect_kill if (suspect_kill := self._suspect_kill) and not suspect_kill.ended.is_set() else None
 
     @contextlib.contextmanager
-    def closing(self, own: SuspectKill | None) -> Iterator[None]:
-        """Wrap the closing of a context, which ends renderers and frees memory. `own` is that context's kill."""
+    def closing(self, own_kill: SuspectKill | None) -> Iterator[None]:
+        """Wrap the closing of a context. That ends renderers and frees memory, which can confuse a verdict."""
         self._closing += 1
-        if (suspect_kill := self.pending_kill) and suspect_kill is not own:
+        if (suspect_kill := self.pending_kill) and suspect_kill is not own_kill:
             suspect_kill.is_inconclusive = True
         try:
             yield
@@ -149,9 +149,8 @@ class MemoryWatchdog:
             return death.blame
         if recent:
             return recent[-1].blame
-        return any(
-            self._is_to_blame_if_dead(tracked) and _has_died(tracked) for tracked in list(self._processes.values())
-        )
+        processes = list(self._processes.values())
+        return any(self._is_to_blame_if_dead(tracked) and _has_died(tracked) for tracked in processes)
 
     def _is_to_blame_if_dead(self, tracked: _BrowserProcess) -> bool:
         """Return true if this process is large and growing, so that a kill by the kernel would be its page's fault."""
@@ -193,11 +192,8 @@ class MemoryWatchdog:
                 self._deaths.append(_Death(True, time.monotonic() + _CRASH_EVENT_S))
         self._processes = sampled
         before = self._shared
-        self._shared = sum(
-            tracked.private
-            for tracked in sampled.values()
-            if not tracked.is_renderer and tracked.private > _NOTABLE_BYTES
-        )
+        sizes = (tracked.private for tracked in sampled.values() if not tracked.is_renderer)
+        self._shared = sum(size for size in sizes if size > _NOTABLE_BYTES)
         if self._shared > before + MB:
             self._grew_at = time.monotonic()
         if self._shared or before:
@@ -224,9 +220,8 @@ class MemoryWatchdog:
             return
         host = read_resources()
         shortfall = host.memory_bytes * self._margin - host.memory_available_bytes
-        allowed = (
-            2 * self._heavy_bytes if shortfall > 0 else MAX_SHARED_BYTES + (self._jobs() - 1) * SHARED_BYTES_PER_JOB
-        )
+        shared_limit = MAX_SHARED_BYTES + (self._jobs() - 1) * SHARED_BYTES_PER_JOB
+        allowed = 2 * self._heavy_bytes if shortfall > 0 else shared_limit
         if largest > (self._heavy_bytes if shortfall > 0 else MAX_RENDERER_BYTES):
             tracked = max(renderers, key=lambda renderer: renderer.resident)
             # A page is not to blame if it has stopped growing, or if the host would be short without it too.
@@ -249,11 +244,8 @@ class MemoryWatchdog:
         After several wrong kills the browser itself is leaking, so kill it.
         """
         suspect_kill.was_wrong = self._shared > suspect_kill.shared_bytes * 0.7
-        if (
-            suspect_kill.was_wrong
-            and self._shared < suspect_kill.shared_bytes + 2 * HEAVY_BYTES
-            and time.monotonic() < suspect_kill.at + VERDICT_S
-        ):
+        is_still_growing = self._shared >= suspect_kill.shared_bytes + 2 * HEAVY_BYTES
+        if suspect_kill.was_wrong and not is_still_growing and time.monotonic() < suspect_kill.killed_at + VERDICT_S:
             return
         suspect_kill.ended.set()
         self._no_suspect_kill_before = time.monotonic() + (0 if suspect_kill.was_wrong else _SETTLE_S)
@@ -275,8 +267,8 @@ def _has_died(tracked: _BrowserProcess) -> bool:
 
 def _pick_suspect(renderers: list[_BrowserProcess]) -> _BrowserProcess:
     """Return the largest renderer that was active for most of the growth. A page allocates data before it shares it."""
-    most = max(renderer.attributed_bytes for renderer in renderers)
-    return max(renderers, key=lambda renderer: (renderer.attributed_bytes >= most * 0.75, renderer.private))
+    highest = max(renderer.attributed_bytes for renderer in renderers)
+    return max(renderers, key=lambda renderer: (renderer.attributed_bytes >= highest * 0.75, renderer.private))
 
 
 def _kill(process: psutil.Process) -> None:

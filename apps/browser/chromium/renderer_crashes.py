@@ -37,26 +37,25 @@ class CrashMonitor:
         """Return the cause of a crash in the page's context. A `SuspectKill` gets its verdict after that closes."""
         with contextlib.suppress(PlaywrightError, TimeoutError):
             async with asyncio.timeout(_LIST_TARGETS_S):
-                target_ids = {
-                    target["targetId"] for target in await list_context_targets(page, self._browser, "page", "iframe")
-                }
+                targets = await list_context_targets(page, self._browser, "page", "iframe")
+            target_ids = {target["targetId"] for target in targets}
             blames = [blame for target, blame in self._killed if target in target_ids]
             if blames and True not in blames:
                 return next((blame for blame in blames if isinstance(blame, SuspectKill)), failures.RENDERER_KILLED)
         return failures.PAGE_CRASHED
 
     @contextlib.asynccontextmanager
-    async def closing(self, own: SuspectKill | None) -> AsyncIterator[None]:
+    async def closing(self, own_kill: SuspectKill | None) -> AsyncIterator[None]:
         """Wrap the closing of a context, first waiting for the verdict on any pending `SuspectKill`.
 
         A close frees memory too, so in a busy browser every verdict would otherwise be inconclusive.
         """
-        if (suspect_kill := self._memory.pending_kill) and own is None:
+        if (suspect_kill := self._memory.pending_kill) and own_kill is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_S):
                     while not suspect_kill.ended.is_set():
                         await asyncio.sleep(_POLL_S)
-        with self._memory.closing(own):
+        with self._memory.closing(own_kill):
             yield
 
     def _on_crashed(self, event: dict[str, Any]) -> None:

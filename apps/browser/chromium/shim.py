@@ -15,10 +15,7 @@ _NICE = 5
 
 def merge_feature_flags(arguments: list[str]) -> list[str]:
     """Merge repeated feature flags. Chromium reads only the last of each, which would drop Playwright's."""
-    lists = {
-        flag: [argument.removeprefix(flag) for argument in arguments if argument.startswith(flag)]
-        for flag in _FEATURE_FLAGS
-    }
+    lists = {flag: [arg.removeprefix(flag) for arg in arguments if arg.startswith(flag)] for flag in _FEATURE_FLAGS}
     others = [argument for argument in arguments if not argument.startswith(_FEATURE_FLAGS)]
     return [*(flag + ",".join(features) for flag, features in lists.items() if features), *others]
 

@@ -78,8 +78,8 @@ def _get_folder_size(folder: Path) -> int:
     return size
 
 
-def _repack(path: Path, room: int) -> tuple[ArtifactContent, bool]:
-    """Rewrite the trace to fit in `room` bytes. Return it, and whether it was truncated.
+def _repack(path: Path, max_bytes: int) -> tuple[ArtifactContent, bool]:
+    """Rewrite the trace to fit in `max_bytes`. Return it, and whether it was truncated.
 
     The stack traces are left out, since they reveal our own files and other jobs' calls.
     """
@@ -89,17 +89,17 @@ def _repack(path: Path, room: int) -> tuple[ArtifactContent, bool]:
         zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as repacked,
     ):
         for name in _EVENT_FILES:
-            size = left = min(room // 2, original.getinfo(name).file_size)
+            size = left = min(max_bytes // 2, original.getinfo(name).file_size)
             is_cut |= size < original.getinfo(name).file_size
-            room -= size
+            max_bytes -= size
             with original.open(name) as source, repacked.open(name, "w") as target:
                 while (line := source.readline(left)).endswith(b"\n"):
                     target.write(_CREDENTIALS.sub(rb"\1", line))
                     left -= len(line)
         for entry in sorted(original.infolist(), key=lambda info: info.file_size):
             if "/" in entry.filename:
-                room -= entry.file_size
-                if room < 0:
+                max_bytes -= entry.file_size
+                if max_bytes < 0:
                     is_cut = True
                     break
                 with original.open(entry) as source, repacked.open(entry.filename, "w") as target:

@@ -27,7 +27,7 @@ from apps.browser.page.tab import Tab
 from apps.browser.steps.runner import PageCheck, StepRunner
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.local_lease import ContextPhase, LocalLease
-from apps.jobspec.attempt import AttemptSpec, get_effective_device
+from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.outcome import TRACE_REFUSED, AttemptOutcome
 from apps.machine import host_faults
 from apps.machine.resources import count_refused_forks
@@ -59,9 +59,8 @@ async def run_attempt(
     chromium.jobs += 1
     try:
         _check_before_start(spec)
-        job_context = (pool.take(spec) if pool is not None else None) or JobContext(
-            chromium, ContextKey.for_attempt(spec), spec.session
-        )
+        job_context = pool.take(spec) if pool is not None else None
+        job_context = job_context or JobContext(chromium, ContextKey.for_attempt(spec), spec.session)
         await _AttemptRunner(chromium, spec, job_context, builder).run(lease)
     except JobFailed as error:
         builder.fail(error.failure)
@@ -81,7 +80,7 @@ def _check_before_start(spec: AttemptSpec) -> None:
         raise failures.limit_exceeded("steps", spec.limits.steps, f"The job has {len(spec.work.all_steps)} steps")
     needed = spec.work.secret_names | (spec.login.work.secret_names if spec.login else set())
     if unknown := sorted(needed - spec.secrets.keys()):
-        raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{unknown[0]}`.")
+        raise failures.unknown_secret(unknown[0])
     if "trace" in spec.work.diagnostics and (spec.session is not None or spec.secrets):
         raise JobFailed(TRACE_REFUSED)
 
@@ -92,7 +91,7 @@ class _AttemptRunner:
         self._spec = spec
         self._job_context = job_context
         self._gate = job_context.gate
-        self._builder = builder
+        self._builder, self._outcome = builder, builder.outcome
         self._monitor = NetworkMonitor(spec, job_context.gate, builder)
         self._diagnostics = DiagnosticsCollector(spec, self._monitor, builder, chromium.folder)
         self._suspect_kill: SuspectKill | None = None
@@ -105,8 +104,8 @@ class _AttemptRunner:
         self._refused_forks = count_refused_forks()
 
     async def run(self, lease: LocalLease) -> None:
-        self._builder.outcome.traffic = self._gate.traffic
-        self._builder.outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
+        self._outcome.traffic = self._gate.traffic
+        self._outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
         try:
             if failure := await self._work_until_ended(lease):
                 self._builder.fail(self._relogin.classify_failure(failure) if self._relogin else failure)
@@ -116,8 +115,8 @@ class _AttemptRunner:
                         await self._gate_shutdown
                     await self._save_session(self._runner, self._spec.session)
             await self._diagnostics.save_trace(self._is_responsive)
-            if self._spec.before_close and not self._builder.outcome.failure:
-                self._spec.before_close(self._builder.outcome)
+            if self._spec.before_close and not self._outcome.failure:
+                self._spec.before_close(self._outcome)
         finally:
             self._gate.shut()
             if self._inflight:
@@ -125,14 +124,14 @@ class _AttemptRunner:
             lease.enter(ContextPhase.CLOSING)
             with self._timed("close"):
                 within_s = CLOSE_S if self._is_responsive else _CANCEL_S
-                self._builder.outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
+                self._outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
                 await self._diagnostics.clean_up()
         if self._suspect_kill and self._runner:
-            self._builder.fail(
-                self._runner.add_step_number(await renderer_crashes.wait_for_verdict(self._suspect_kill))
-            )
+            verdict = await renderer_crashes.wait_for_verdict(self._suspect_kill)
+            self._builder.fail(self._runner.add_step_number(verdict))
 
     async def _work_until_ended(self, lease: LocalLease) -> Failure | None:
+        """Run the job until it finishes, is aborted, loses its lease or times out. Return its failure, if any."""
         ended, work = asyncio.create_task(lease.ended()), asyncio.create_task(self._work(lease))
         aborted, polling = self._monitor.aborted, asyncio.create_task(self._poll_host_faults())
         try:
@@ -159,7 +158,7 @@ class _AttemptRunner:
             return ended.result()
         if lease.lapsed:
             return await lease.ended()
-        cause = overdue or _as_coroutine(aborted.result() if aborted in done else self._classify_error(error))
+        cause = overdue or asyncio.sleep(0, aborted.result() if aborted in done else self._classify_error(error))
         self._is_responsive, failure, _ = await asyncio.gather(
             self._chromium.ping(), cause, self._take_failure_screenshot()
         )
@@ -169,7 +168,7 @@ class _AttemptRunner:
             failure = await self._find_crash_cause()
         if failure.kind in _MAY_HIDE_HOST_FAULT and (fault := self._find_unreported_host_fault()):
             failure, self._suspect_kill = fault, None
-            self._builder.outcome.login_failed = False
+            self._outcome.login_failed = False
         return self._runner.add_step_number(failure) if self._runner else failure
 
     async def _poll_host_faults(self) -> None:
@@ -214,9 +213,7 @@ class _AttemptRunner:
         if not spec.login:
             await self._run_steps(tab, None)
             return
-        self._relogin = ReloginHandler(
-            spec.login, StepRunner(tab, spec, get_effective_device(spec), self._builder), spec, self._builder
-        )
+        self._relogin = ReloginHandler(spec.login, tab, spec, self._builder)
         await self._relogin.run(partial(self._run_steps, tab))
 
     @property
@@ -224,9 +221,7 @@ class _AttemptRunner:
         return self._relogin.runner if self._relogin else self._job_runner
 
     async def _run_steps(self, tab: Tab, check_page: PageCheck | None) -> None:
-        self._job_runner = runner = StepRunner(
-            tab, self._spec, get_effective_device(self._spec), self._builder, check_page
-        )
+        self._job_runner = runner = StepRunner(tab, self._spec, self._builder, check_page)
         if self._relogin:
             self._relogin.runner = runner
         with self._timed("navigation"):
@@ -240,9 +235,8 @@ class _AttemptRunner:
 
     async def _count_windows(self, tab: Tab) -> None:
         """Check the limit on pages. Playwright reports a window only once it has a document, which may be too late."""
-        self._monitor.check_pages(
-            len(await renderer_crashes.list_context_targets(tab.session, self._chromium.session, "page"))
-        )
+        pages = await renderer_crashes.list_context_targets(tab.session, self._chromium.session, "page")
+        self._monitor.check_pages(len(pages))
 
     async def _shut_gate_after(self, inflight: inflight_requests.InflightRequests, lease: LocalLease) -> None:
         try:
@@ -251,10 +245,10 @@ class _AttemptRunner:
             self._gate.shut()
 
     async def _build_timeout_failure(self) -> Failure:
-        what = f"The job took more than {self._spec.timeout_s:g} s"
+        summary = f"The job took more than {self._spec.timeout_s:g} s"
         if self._runner:
-            return await self._runner.build_timeout_failure("timeout", what)
-        message = f"{what}, and its context had not opened."
+            return await self._runner.build_timeout_failure("timeout", summary)
+        message = f"{summary}, and its context had not opened."
         if self._spec.timeout_s < PING_S:  # too short a time to blame the browser
             return Failure(ErrorKind.TIMEOUT, "timeout", message)
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", message)
@@ -262,7 +256,7 @@ class _AttemptRunner:
     def _classify_error(self, error: BaseException | None) -> Failure:
         if fault := host_faults.from_exception(error):
             return fault
-        # the function may have closed its page while failing
+        # A function may have closed its page while failing.
         if isinstance(error, JobFailed) and self._spec.function:
             return error.failure
         if isinstance(error, PlaywrightError | JobFailed) and self._runner and self._runner.tab.page.is_closed():
@@ -276,18 +270,16 @@ class _AttemptRunner:
         if self._runner:
             return Failure(ErrorKind.APPLICATION, "page_failed", message)
         if re.search("storage state|cookie|storageState|timezone|locale|geolocation", message, re.I):
-            return Failure(
-                ErrorKind.APPLICATION, "context_refused", f"The profile, session or cookies are not valid: {message}"
-            )
+            message = f"The profile, session or cookies are not valid: {message}"
+            return Failure(ErrorKind.APPLICATION, "context_refused", message)
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", f"The job's context did not open: {message}")
 
     async def _take_failure_screenshot(self) -> None:
         if self._runner and self._runner.tab.url.startswith("http") and not self._monitor.crashed:
             with contextlib.suppress(PlaywrightError, JobFailed, TimeoutError):
                 async with asyncio.timeout(_FAILURE_SCREENSHOT_S):
-                    self._builder.add_failure_capture(
-                        await self._runner.screenshotter.take_immediately(self._runner.tab)
-                    )
+                    image = await self._runner.screenshotter.take_immediately(self._runner.tab)
+                    self._builder.add_failure_capture(image)
 
     async def _save_session(self, runner: StepRunner, last: storage_state.StoredSession) -> None:
         if self._is_responsive and not service_crashes.network_service_exited(self._services):
@@ -297,12 +289,8 @@ class _AttemptRunner:
 
     @contextlib.contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
-        began, timings = time.monotonic(), self._builder.outcome.timings_ms
+        began, timings = time.monotonic(), self._outcome.timings_ms
         try:
             yield
         finally:
             timings[phase] = round(timings[phase] + (time.monotonic() - began) * 1000, 1)
-
-
-async def _as_coroutine(failure: Failure) -> Failure:
-    return failure

@@ -47,9 +47,8 @@ class ContextPool:
             self._drop(oldest)
         with suppress(OSError):  # no socket for its gate; that must not end the running jobs
             # Use empty context variables, or its tasks would log the next job's errors under the ended job's ids.
-            self._created_at[job_context := Context().run(JobContext, self._chromium, ContextKey.for_attempt(spec))] = (
-                time.monotonic()
-            )
+            job_context = Context().run(JobContext, self._chromium, ContextKey.for_attempt(spec))
+            self._created_at[job_context] = time.monotonic()
             asyncio.get_running_loop().call_later(WARM_AFTER_S, self._warm_up, job_context)
 
     def clear(self) -> None:

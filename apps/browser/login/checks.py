@@ -12,6 +12,7 @@ from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.login import Login, Sign
 from apps.jobspec.outcome import LOGIN_REQUIRED
+from apps.jobspec.recording_redaction import strip_query
 
 SIGN_WAIT_S = 5
 """A page has this long to show the `logged_in` sign."""
@@ -23,8 +24,8 @@ def login_required(message: str) -> JobFailed:
     return JobFailed(Failure(ErrorKind.APPLICATION, LOGIN_REQUIRED, message, permanent=True))
 
 
-def normalize_page_url(url: str) -> str:
-    return url.partition("#")[0].partition("?")[0].removesuffix("/")
+def is_same_page(url: str, other: str) -> bool:
+    return strip_query(url).removesuffix("/") == strip_query(other).removesuffix("/")
 
 
 async def shows_sign(tab: Tab, sign: Sign | None) -> bool:
@@ -59,7 +60,5 @@ async def passes_check_url(tab: Tab, login: Login) -> bool:
         if error.failure.status in UNAUTHORIZED_STATUSES:
             return False
         raise
-    was_redirected = (
-        normalize_page_url(tab.url) == normalize_page_url(login.page) != normalize_page_url(login.check_url)
-    )
+    was_redirected = is_same_page(tab.url, login.page) and not is_same_page(login.page, login.check_url)
     return not was_redirected and await get_logged_out_reason(tab, login.logged_in, login.logged_out) is None

@@ -60,9 +60,8 @@ class InflightRequests:
         if not lease.lapsed:
             await self._hold_new_requests()
         while not lease.lapsed and (now := time.monotonic()) < deadline:
-            if now >= self._stored_at and all(
-                now - entry.began > MAX_REQUEST_AGE_S for entry in self._get_open_requests().values()
-            ):
+            ages = (now - entry.began for entry in self._get_open_requests().values())
+            if now >= self._stored_at and all(age > MAX_REQUEST_AGE_S for age in ages):
                 break
             await asyncio.sleep(_POLL_S)
         return [request.url for request in self._get_open_requests()]
@@ -75,9 +74,8 @@ class InflightRequests:
         """Block new requests. That takes effect at once, but a busy or navigating page does not acknowledge it."""
         # Once routing is on, Playwright does not report a request sent just before until its response arrives. A round
         # trip to each page delivers those events first.
-        await _wait_briefly(
-            asyncio.gather(*(page.evaluate("0") for page in self._context.pages), return_exceptions=True)
-        )
+        round_trips = (page.evaluate("0") for page in self._context.pages)
+        await _wait_briefly(asyncio.gather(*round_trips, return_exceptions=True))
         await _wait_briefly(self._context.route("**/*", ignore_if_closed(self._hold)))
 
     async def _hold(self, route: Route) -> None:
@@ -123,11 +121,8 @@ class InflightRequests:
             self._stored_at = time.monotonic() + _STORE_S
 
     def _on_failed(self, request: Request) -> None:
-        if (
-            (entry := self._open.pop(request, None))
-            and entry.frame
-            and self._pending_navigations.get(entry.frame) is request
-        ):
+        entry = self._open.pop(request, None)
+        if entry and entry.frame and self._pending_navigations.get(entry.frame) is request:
             del self._pending_navigations[entry.frame]
 
     def _on_page(self, page: Page) -> None:
@@ -136,11 +131,9 @@ class InflightRequests:
     def _on_navigated(self, frame: Frame) -> None:
         """Forget the previous document's requests, which end without an event. `pushState` also fires this event."""
         if navigation := self._pending_navigations.pop(frame, None):
-            self._open = {
-                request: entry
-                for request, entry in self._open.items()
-                if entry.frame is not frame or request is navigation
-            }
+            for request, entry in list(self._open.items()):
+                if entry.frame is frame and request is not navigation:
+                    del self._open[request]
 
 
 async def _wait_briefly(call: Awaitable[object]) -> None:

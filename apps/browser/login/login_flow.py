@@ -18,7 +18,7 @@ from apps.machine import sandbox
 
 RESPONSE_S = 10
 """A site has this long to accept a login."""
-REFUSAL_S = 3
+REJECTION_S = 3
 """After its response, the site has this long to show that the login was accepted."""
 _QUIET_S = 0.3
 _REQUEST_TYPES = ("document", "xhr", "fetch")
@@ -33,22 +33,20 @@ class _AlreadyLoggedIn(Exception):
 class LoginFlow:
     def __init__(self, login: Login, tab: Tab, spec: AttemptSpec) -> None:
         self._login, self._tab, self._spec = login, tab, spec
-        self._sent_at: float | None = None
+        self._submitted_at: float | None = None
         self._has_typed = False
         # A separate outcome: what a login reads is not for the submitter, and a login is safe to repeat.
-        login_spec = replace(spec, work=login.work, bundle=None, function="")
-        self.runner = StepRunner(
-            tab, login_spec, get_effective_device(spec), OutcomeBuilder(login_spec), before_step=self._before_step
-        )
+        login_spec = replace(spec, work=login.work, device=get_effective_device(spec), bundle=None, function="")
+        self.runner = StepRunner(tab, login_spec, OutcomeBuilder(login_spec), before_step=self._before_step)
 
     @property
-    def has_sent(self) -> bool:
-        return self._sent_at is not None
+    def has_submitted(self) -> bool:
+        return self._submitted_at is not None
 
     async def run(self) -> None:
         """Log in. Submit nothing if the login page shows that the session is still valid."""
         self._tab.monitor.is_logging_in = True
-        steps_task = asyncio.create_task(self._take_steps())
+        steps_task = asyncio.create_task(self._run_steps())
         already_logged_in = asyncio.create_task(self._wait_until_already_logged_in())
         try:
             done, _ = await asyncio.wait([steps_task, already_logged_in], return_when=asyncio.FIRST_COMPLETED)
@@ -61,10 +59,10 @@ class LoginFlow:
             if not await self._is_accepted():
                 raise checks.login_required("The site did not show that it had accepted it.")
         if self._login.recording:
-            await self._restore_viewport()
+            await self._tab.emulate_device(get_effective_device(self._spec))  # undo the recording's `setViewport`
         self._tab.monitor.is_logging_in = False
 
-    async def _take_steps(self) -> None:
+    async def _run_steps(self) -> None:
         await self.runner.open()
         await self.runner.run_steps()
 
@@ -75,20 +73,20 @@ class LoginFlow:
             raise _AlreadyLoggedIn
         self._has_typed = True
         if not isinstance(step, steps.Fill | RecordedChange):
-            if not self.has_sent and self._spec.before_login:
+            if not self.has_submitted and self._spec.before_login:
                 await self._spec.before_login()
-            self._sent_at = time.monotonic()
+            self._submitted_at = time.monotonic()
 
     async def _wait_until_already_logged_in(self) -> None:
         """Return if the site redirects a valid session away from the login page, where the first step would hang."""
         login, tab, away_since = self._login, self._tab, time.monotonic()
         while self._spec.session and not self.runner.had_acted:
             await asyncio.sleep(checks.POLL_S)
-            is_away = self._has_typed and checks.normalize_page_url(tab.url) != checks.normalize_page_url(login.page)
+            is_away = self._has_typed and not checks.is_same_page(tab.url, login.page)
             if not is_away or await checks.shows_sign(tab, login.logged_out):
                 away_since = time.monotonic()
             elif time.monotonic() - away_since > checks.SIGN_WAIT_S or await checks.shows_sign(tab, login.logged_in):
-                self._sent_at = None
+                self._submitted_at = None
                 return
         await asyncio.Event().wait()
 
@@ -96,31 +94,26 @@ class LoginFlow:
         login, tab = self._login, self._tab
         began = responded_at = time.monotonic()
         # The page after a login need not show the `logged_in` sign, which describes `check_url`.
-        wanted = None if login.check_url and login.logged_out else login.logged_in
+        sign = None if login.check_url and login.logged_out else login.logged_in
         while True:
             await tab.settle()
             now = time.monotonic()
-            if tab.monitor.pending(_REQUEST_TYPES, self._sent_at or began) and now < began + RESPONSE_S - REFUSAL_S:
+            if (
+                tab.monitor.pending(_REQUEST_TYPES, self._submitted_at or began)
+                and now < began + RESPONSE_S - REJECTION_S
+            ):
                 responded_at = now  # an application may hide its form while it waits, which proves nothing
-            if wanted:
-                is_past = await checks.shows_sign(tab, wanted)
+            if sign:
+                is_logged_in = await checks.shows_sign(tab, sign)
             else:
-                is_past = now > responded_at + _QUIET_S and not await checks.shows_sign(tab, login.logged_out)
-            if is_past or now > responded_at + REFUSAL_S:
-                return await checks.passes_check_url(tab, login) if login.check_url else is_past
+                is_logged_in = now > responded_at + _QUIET_S and not await checks.shows_sign(tab, login.logged_out)
+            if is_logged_in or now > responded_at + REJECTION_S:
+                return await checks.passes_check_url(tab, login) if login.check_url else is_logged_in
             await asyncio.sleep(checks.POLL_S)
-
-    async def _restore_viewport(self) -> None:
-        device, tab = get_effective_device(self._spec), self._tab
-        size = {"width": device.width, "height": device.height}
-        await tab.page.set_viewport_size({"width": device.width, "height": device.height})
-        metrics = {**size, "screenWidth": device.width, "screenHeight": device.height, "mobile": False}
-        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics | {"deviceScaleFactor": device.scale})
-        await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})
 
     def is_rejection(self, failure: Failure) -> bool:
         """Return true if another login would fail too. A job that was only interrupted has not been rejected."""
-        if not self.has_sent:
+        if not self.has_submitted:
             return failure.code in _STEP_FAILURE_CODES and self._has_typed
         is_site_failure = failure.kind in (ErrorKind.APPLICATION, ErrorKind.TIMEOUT, ErrorKind.POLICY)
         return is_site_failure and failure.code not in _INTERRUPTED_CODES

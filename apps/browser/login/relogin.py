@@ -31,12 +31,12 @@ class _SessionLapsed(Exception):
 
 
 class ReloginHandler:
-    def __init__(self, login: Login, runner: StepRunner, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
-        self.runner = runner
+    def __init__(self, login: Login, tab: Tab, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
+        self.runner = StepRunner(tab, spec, builder)
         """The runner that is active: the job's or the login's."""
-        self._login, self._tab, self._spec, self._outcome = login, runner.tab, spec, builder.outcome
+        self._login, self._tab, self._spec, self._outcome = login, tab, spec, builder.outcome
         self._login_flow: LoginFlow | None = None
-        self._has_sent = False
+        self._has_submitted = False
         self._was_redirected_to_login = False
 
     async def run(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
@@ -49,14 +49,14 @@ class ReloginHandler:
             try:
                 await self._run_until_logged_out(work)
             except _SessionLapsed as lapsed:
-                if lapsed.has_acted or self._has_sent:
+                if lapsed.has_acted or self._has_submitted:
                     raise
                 self._outcome.result, self._outcome.captures, self._outcome.acted = {}, [], False
                 await self._log_in()
                 await self._run_until_logged_out(work)
         except _SessionLapsed as lapsed:
             raise self._to_job_failure(lapsed) from None
-        self._outcome.logged_in = self._has_sent
+        self._outcome.logged_in = self._has_submitted
         # The job's own pages could not have shown a lapse, so check now.
         if (self._spec.function or not login.logged_out) and not await self._passes_check():
             raise checks.login_required(
@@ -77,20 +77,22 @@ class ReloginHandler:
         self._login_flow = login_flow = LoginFlow(self._login, self._tab, self._spec)
         self.runner = login_flow.runner
         await login_flow.run()
-        self._login_flow, self._has_sent = None, login_flow.has_sent
+        self._login_flow, self._has_submitted = None, login_flow.has_submitted
         # That the form has gone proves little. Without another sign, the job's own page must confirm the login.
-        self._outcome.logged_in = self._has_sent and bool(self._login.logged_in or self._login.check_url)
+        self._outcome.logged_in = self._has_submitted and bool(self._login.logged_in or self._login.check_url)
 
     def _to_job_failure(self, lapsed: _SessionLapsed) -> JobFailed:
         if lapsed.has_acted:
-            self._outcome.logged_in = self._has_sent
+            self._outcome.logged_in = self._has_submitted
             return checks.login_required(
                 f"The session lapsed after the job had acted, so it did not start again. {lapsed.reason}"
             )
         # The submitter chose the page, so only a redirect back to the login page counts against the account.
-        self._outcome.login_failed = self._has_sent and self._was_redirected_to_login and not self._outcome.logged_in
+        self._outcome.login_failed = (
+            self._has_submitted and self._was_redirected_to_login and not self._outcome.logged_in
+        )
         if lapsed.failure and lapsed.failure.status != 401:
-            self._outcome.logged_in = self._has_sent
+            self._outcome.logged_in = self._has_submitted
             return JobFailed(lapsed.failure)  # the account may not see that page
         return checks.login_required(f"The page is not logged in, and a login has not changed that. {lapsed.reason}")
 
@@ -127,15 +129,12 @@ class ReloginHandler:
             self._check_download(step)
         if tab.shows_bundle or tab.page.is_closed() or not tab.url.startswith("http"):
             return
-        job_urls = {checks.normalize_page_url(url) for _, url in self._spec.work.urls}
-        self._was_redirected_to_login = (
-            not has_acted and checks.normalize_page_url(tab.url) in {checks.normalize_page_url(login.page)} - job_urls
-        )
+        was_requested = any(checks.is_same_page(url, login.page) for _, url in self._spec.work.urls)
+        self._was_redirected_to_login = not (has_acted or was_requested) and checks.is_same_page(tab.url, login.page)
         if self._was_redirected_to_login and not await checks.shows_sign(tab, login.logged_in):
             raise _SessionLapsed(_REDIRECTED_TO_LOGIN, has_acted=False)
-        if reason := await checks.get_logged_out_reason(
-            tab, None if login.check_url else login.logged_in, login.logged_out
-        ):
+        logged_in = None if login.check_url else login.logged_in
+        if reason := await checks.get_logged_out_reason(tab, logged_in, login.logged_out):
             raise _SessionLapsed(reason, has_acted=has_acted)
 
     def _check_download(self, step: steps.Download) -> None:
@@ -149,12 +148,11 @@ class ReloginHandler:
             raise _SessionLapsed(reason, has_acted=has_acted)
 
     def classify_failure(self, failure: Failure) -> Failure:
+        """If the attempt failed during a login, say so, and record whether the site rejected the login."""
         if not self._login_flow:
             return failure
         self._outcome.login_failed = self._login_flow.is_rejection(failure)
         message = f"The login failed. {failure.message}"
-        return (
-            checks.login_required(message).failure
-            if self._outcome.login_failed
-            else replace(failure, step=None, message=message)
-        )
+        if self._outcome.login_failed:
+            return checks.login_required(message).failure
+        return replace(failure, step=None, message=message)

@@ -35,9 +35,8 @@ def to_playwright_state(session: StoredSession) -> Any:
 
 async def load_session(tab: Tab, session: StoredSession) -> None:
     """Write the rest of the session once, before the first page. An init script would restore spent tokens."""
-    if origins := [
-        origin for origin in session.get("origins", []) if origin.get(_SESSION_STORAGE) or indexeddb.is_packed(origin)
-    ]:
+    origins = session.get("origins", [])
+    if origins := [origin for origin in origins if origin.get(_SESSION_STORAGE) or indexeddb.is_packed(origin)]:
         async with _serve_blank_pages(tab):
             for origin in origins:
                 await tab.page.goto(origin["origin"])
@@ -60,12 +59,14 @@ async def save_session(context: BrowserContext, tabs: list[Tab], last: StoredSes
                     per_tab |= await _read_session_storage(tab, tab.origins - per_tab.keys())
             outcome.session = _merge_session_storage(await _read_storage_state(context, tabs[0], builder), per_tab)
     except (PlaywrightError, TimeoutError):
-        kept = "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
-        warn_not_saved(builder, kept)
+        consequence = (
+            "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
+        )
+        warn_not_saved(builder, consequence)
 
 
-def warn_not_saved(builder: OutcomeBuilder, kept: str = "The last good one stays") -> None:
-    _mark_uncertain(builder, f"The identity's session could not be read back. {kept}.")
+def warn_not_saved(builder: OutcomeBuilder, consequence: str = "The last good one stays") -> None:
+    _mark_uncertain(builder, f"The identity's session could not be read back. {consequence}.")
 
 
 def warn_unfinished_requests(builder: OutcomeBuilder, urls: list[str]) -> None:
@@ -86,17 +87,17 @@ async def _read_storage_state(context: BrowserContext, tab: Tab, builder: Outcom
                 await _open_origin(tab, origin)
                 changed, lost = await indexeddb.pack(tab.page)
                 stale |= changed
-                for kind in sorted(set(lost)):
+                for type_name in sorted(set(lost)):
                     _mark_uncertain(
-                        builder, f"An IndexedDB record of {origin} was left out: its {kind} cannot be exported."
+                        builder, f"An IndexedDB record of {origin} was left out: its {type_name} cannot be exported."
                     )
     return await context.storage_state(indexed_db=True) if stale else state
 
 
-async def _read_session_storage(tab: Tab, wanted: set[str]) -> dict[str, Any]:
+async def _read_session_storage(tab: Tab, unread: set[str]) -> dict[str, Any]:
     """Read each origin's sessionStorage, which needs a document of that origin in the same tab."""
     storage = {}
-    if origins := sorted(wanted):
+    if origins := sorted(unread):
         async with _serve_blank_pages(tab):
             for origin in origins:
                 await _open_origin(tab, origin)

@@ -46,6 +46,10 @@ class Box(NamedTuple):
         return Box.enclosing(*(length * scale for length in self))
 
 
+Tiles = list[tuple[Box, bytes]]
+"""PNG images, each with its position."""
+
+
 async def get_layout(tab: Tab) -> tuple[Box, Box]:
     """Return the boxes of the whole page and of its viewport."""
     metrics = await tab.session.send("Page.getLayoutMetrics")

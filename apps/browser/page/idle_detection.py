@@ -13,7 +13,7 @@ MAX_DOCUMENT_BYTES = 200_000
 # Timer ids and animation frame ids each start at 1, and all of a document's JavaScript worlds share them.
 GET_STATE_IF_IDLE = """() => {
   const isFirst = setTimeout(() => 0) === 1 && requestAnimationFrame(() => 0) === 1;
-  return isFirst && !window.length ? globalThis.underWay?.() : null;
+  return isFirst && !window.length ? globalThis.getRenderState?.() : null;
 }"""
 
 _MAX_SCRIPTS = 4
@@ -59,9 +59,8 @@ class PageSources:
         """
         if not self._document:
             return False
-        bodies = asyncio.gather(
-            *(response.body() for response in (self._document, *self._scripts)), return_exceptions=True
-        )
+        responses = (self._document, *self._scripts)
+        bodies = asyncio.gather(*(response.body() for response in responses), return_exceptions=True)
         try:
             texts = [body for body in await asyncio.wait_for(bodies, within_s) if isinstance(body, bytes)]
         except TimeoutError:

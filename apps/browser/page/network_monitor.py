@@ -116,19 +116,13 @@ class NetworkMonitor:
 
     def pending(self, types: Collection[str], since: float) -> dict[Request, float]:
         """Return the unfinished requests, with the time at which each began."""
-        return {
-            request: began
-            for request, began in self._pending.items()
-            if began >= since and request.resource_type in types
-        }
+        pending = self._pending.items()
+        return {request: began for request, began in pending if began >= since and request.resource_type in types}
 
     def get_rendered_requests(self, page: Page, since: float) -> dict[Request, float]:
         """Return the page's unfinished requests that a capture waits for."""
-        return {
-            request: began
-            for request, began in self.pending(RENDERED_TYPES, since).items()
-            if _is_part_of(request, page)
-        }
+        pending = self.pending(RENDERED_TYPES, since)
+        return {request: began for request, began in pending.items() if _is_part_of(request, page)}
 
     def forget(self, request: Request) -> None:
         if self._pending.pop(request, None) and request.resource_type in RENDERED_TYPES:
@@ -230,8 +224,8 @@ class NetworkMonitor:
         if failure.code == "destination_denied":
             self.check_denials()
         if _is_resource(request) and (failure.code != "destination_denied" or self._needs_every_resource):
-            named = failure.message.startswith(request.url)
-            self.warn("resource_failed", failure.message if named else f"{request.url}: {failure.message}")
+            names_url = failure.message.startswith(request.url)
+            self.warn("resource_failed", failure.message if names_url else f"{request.url}: {failure.message}")
 
     @property
     def _needs_every_resource(self) -> bool:

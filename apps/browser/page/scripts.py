@@ -26,11 +26,11 @@ _GET_RENDER_STATE = f"""() => {{
   document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
   const all = elements(), images = all.filter(element => element.localName === "img");
   return {{
-    drawing: document.fonts.status === "loading" || images.some(image => !image.complete || isBroken(image)),
+    rendering: document.fonts.status === "loading" || images.some(image => !image.complete || isBroken(image)),
     animating: ending(all).length > 0,
   }};
 }}"""
-GET_PAGE_STATE = f"""closely => {{
+GET_PAGE_STATE = f"""withRenderState => {{
   const [entry] = performance.getEntriesByType("navigation");
   return {{
     status: entry?.responseStatus ?? 0,
@@ -38,7 +38,7 @@ GET_PAGE_STATE = f"""closely => {{
     bytes: entry?.decodedBodySize,
     state: document.readyState,
     cut: document.readyState === "complete" && entry?.domContentLoadedEventStart === 0,
-    ...closely && (globalThis.underWay = {_GET_RENDER_STATE})(),
+    ...withRenderState && (globalThis.getRenderState = {_GET_RENDER_STATE})(),
   }};
 }}"""
 # Timers fire in order, so this one fires after any of the page's that were due, however busy the host is.
@@ -46,5 +46,5 @@ WAIT_AFTER_LOAD = """async ms => {
   const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
   if (loaded && !matchMedia("(scripting: none)").matches)
     await new Promise(done => setTimeout(done, Math.max(1, loaded + ms - performance.now())));
-  return globalThis.underWay?.() ?? {};
+  return globalThis.getRenderState?.() ?? {};
 }"""

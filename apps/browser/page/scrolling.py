@@ -69,8 +69,8 @@ async def scroll(target: Locator, step: Scroll) -> None:
 
 async def has_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
     """Return true if most of the page, or of the element, has its own scroll bar with more content behind it."""
-    own = await (element.evaluate(_HAS_HIDDEN_OVERFLOW) if element else tab.call(_HAS_HIDDEN_OVERFLOW))
-    return bool(own) or await has_frame_with_hidden_overflow(tab, element)
+    in_page = await (element.evaluate(_HAS_HIDDEN_OVERFLOW) if element else tab.call(_HAS_HIDDEN_OVERFLOW))
+    return bool(in_page) or await has_frame_with_hidden_overflow(tab, element)
 
 
 async def has_frame_with_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:

@@ -16,8 +16,8 @@ from apps.browser.page import idle_detection, interception, scripts
 from apps.browser.page.asset_server import ORIGIN
 from apps.browser.page.isolated_world import IsolatedWorld
 from apps.browser.page.network_monitor import NetworkMonitor
-from apps.core.failures import ErrorKind, Failure, JobFailed
-from apps.jobspec.attempt import AttemptSpec
+from apps.core.failures import Failure, JobFailed
+from apps.jobspec.attempt import AttemptSpec, DeviceProfile
 from apps.jobspec.base import LoadState
 
 T = TypeVar("T")
@@ -143,17 +143,25 @@ class Tab:
                 # A call to a document that is being replaced may never return.
                 while not attempt.done() and self._navigation_count == navigation_count:
                     await self._wait_for_event()
-                if (
-                    attempt.done()
-                    and isinstance(attempt.exception(), PlaywrightError)
-                    and self._navigation_count == navigation_count
-                ):
+                has_failed = attempt.done() and isinstance(attempt.exception(), PlaywrightError)
+                if has_failed and self._navigation_count == navigation_count:
                     await self._wait_for_event(_START_S)  # the navigation or close event may arrive after the error
                 if self._navigation_count == navigation_count:
                     return attempt.result()
             finally:
                 if not attempt.cancel() and not attempt.cancelled():
                     attempt.exception()
+
+    async def emulate_device(self, device: DeviceProfile, has_touch: bool = False, **metrics: Any) -> None:
+        """Change the page's device. Playwright can change only the viewport's size once a context is open."""
+        await self.page.set_viewport_size({"width": device.width, "height": device.height})
+        await self.set_device_metrics(device, **metrics)
+        await self.session.send("Emulation.setTouchEmulationEnabled", {"enabled": has_touch})
+
+    async def set_device_metrics(self, device: DeviceProfile, **metrics: Any) -> None:
+        size = {"width": device.width, "height": device.height, "deviceScaleFactor": device.scale, "mobile": False}
+        screen = {"screenWidth": device.width, "screenHeight": device.height}
+        await self.session.send("Emulation.setDeviceMetricsOverride", size | screen | metrics)
 
     async def call(self, function: str, *arguments: Any) -> Any:
         return await self._world.call(self.frame_id, function, *arguments)
@@ -173,10 +181,8 @@ class Tab:
             return None
         if self._navigating or not self.url:
             return "The site had not answered."
-        waited_for = [request.url for request in self.monitor.pending(_LOAD_BLOCKING_TYPES, self.began)]
-        return (
-            f"The page was still loading {', '.join(waited_for[:3])}." if waited_for else "The page was still loading."
-        )
+        urls = [request.url for request in self.monitor.pending(_LOAD_BLOCKING_TYPES, self.began)]
+        return f"The page was still loading {', '.join(urls[:3])}." if urls else "The page was still loading."
 
     async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.until == "networkidle":
@@ -214,7 +220,7 @@ class Tab:
         return state if is_harmless and is_complete else None
 
     def _record_render_state(self, state: dict[str, Any]) -> None:
-        self.is_rendering, self.is_animating = state.get("drawing", True), state.get("animating", True)
+        self.is_rendering, self.is_animating = state.get("rendering", True), state.get("animating", True)
 
     @property
     def shows_bundle(self) -> bool:
@@ -222,8 +228,8 @@ class Tab:
 
     @property
     def _loaded(self) -> bool:
-        wanted = "load" if self.until == "networkidle" else self.until
-        return wanted in self._reached and not self._navigating and time.monotonic() >= self._expected_until
+        load_state = "load" if self.until == "networkidle" else self.until
+        return load_state in self._reached and not self._navigating and time.monotonic() >= self._expected_until
 
     async def wait_for_load(self) -> None:
         while not self._loaded or self.page.is_closed():
@@ -343,4 +349,4 @@ class Tab:
 
 def _not_a_page(url: str) -> JobFailed:
     message = f"{url} is a file, not a page. A `download` step with this `url` keeps it as an artifact."
-    return JobFailed(Failure(ErrorKind.APPLICATION, "not_a_page", message))
+    return failures.job_failed("not_a_page", message)

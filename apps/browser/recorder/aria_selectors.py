@@ -15,17 +15,21 @@ from playwright.async_api import Error as PlaywrightError
 from apps.browser.page.tab import Tab
 from apps.browser.recorder import scripts
 
-PREFIX = "aria/"
+_PREFIX = "aria/"
 
 _GROUP = {"objectGroup": "recording"}
 _ATTRIBUTE = re.compile(r"""\[\s*(name|role)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\w+))\s*\]""")
 _TEXT_ROLES = ("StaticText", "InlineTextBox", "RootWebArea")
 
 
+def is_aria(part: str) -> bool:
+    return part.startswith(_PREFIX)
+
+
 def parse_name_and_role(part: str) -> tuple[str, str | None]:
     """Return the accessible name and the role in an `aria/` selector."""
     attributes = {match[1]: match[2] or match[3] or match[4] for match in _ATTRIBUTE.finditer(part)}
-    return attributes.get("name") or _ATTRIBUTE.sub("", part.removeprefix(PREFIX)), attributes.get("role")
+    return attributes.get("name") or _ATTRIBUTE.sub("", part.removeprefix(_PREFIX)), attributes.get("role")
 
 
 async def store_matches(tab: Tab, frame: Frame, chains: Mapping[int, list[str]]) -> None:
@@ -36,9 +40,8 @@ async def store_matches(tab: Tab, frame: Frame, chains: Mapping[int, list[str]])
                 nodes = [document]
                 for part in chain:
                     nodes = [node for root in nodes for node in await _find_matches(session, root, part)]
-                await _call(
-                    session, document, scripts.STORE_MATCHES, {"value": index}, *({"objectId": node} for node in nodes)
-                )
+                arguments = [{"objectId": node} for node in nodes]
+                await _call(session, document, scripts.STORE_MATCHES, {"value": index}, *arguments)
         await session.send("Runtime.releaseObjectGroup", _GROUP)
 
 
@@ -81,7 +84,7 @@ def _iter_frames(tree: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 async def _find_matches(session: CDPSession, root: str, part: str) -> list[str]:
-    if not part.startswith(PREFIX):
+    if not is_aria(part):
         array = await _call(session, root, scripts.QUERY_THIS, {"value": part})
         items = await session.send("Runtime.getProperties", {"objectId": array["objectId"], "ownProperties": True})
         return [item["value"]["objectId"] for item in items["result"] if item["name"].isdecimal()]

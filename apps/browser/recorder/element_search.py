@@ -39,9 +39,8 @@ class ElementSearch:
     def __init__(
         self, chains: list[list[str]], acts: bool, monitor: NetworkMonitor, since: float, limit_s: float | None
     ) -> None:
-        self._candidates = (
-            selector_ranking.rank_for_action(chains) if acts else selector_ranking.list_as_recorded(chains)
-        )
+        rank = selector_ranking.rank_for_action if acts else selector_ranking.list_as_recorded
+        self._candidates = rank(chains)
         self._acts = acts
         self._monitor = monitor
         self._since = since
@@ -57,19 +56,15 @@ class ElementSearch:
         if not await bring_into_view(frame):
             return None
         chains = await _prepare_chains(tab, frame, [candidate.chain for candidate in self._candidates])
-        best = await frame.evaluate_handle(
-            scripts.FIND_BEST_MATCH, [chains, [candidate.kind for candidate in self._candidates]]
-        )
+        kinds = [candidate.kind for candidate in self._candidates]
+        best = await frame.evaluate_handle(scripts.FIND_BEST_MATCH, [chains, kinds])
         try:
             count, misses = await best.evaluate("best => [best.count, best.misses]")
             if not count or (self._acts and count > 1 and misses[0]):
                 return None
-            element = (await best.get_property("element")).as_element()
-            return (
-                ElementMatch(element, self._candidates[misses.index(False)].alternative, misses, began)
-                if element
-                else None
-            )
+            if not (element := (await best.get_property("element")).as_element()):
+                return None
+            return ElementMatch(element, self._candidates[misses.index(False)].alternative, misses, began)
         finally:
             tab.monitor.spawn(best.dispose())
 
@@ -93,9 +88,9 @@ class ElementSearch:
 
 
 async def is_wait_satisfied(tab: Tab, frame: Frame, step: RecordedElementWait) -> bool:
-    wanted = json.dumps({"properties": step.properties, "attributes": step.attributes})
+    expected = json.dumps({"properties": step.properties, "attributes": step.attributes})
     chains = await _prepare_chains(tab, frame, step.selectors)
-    if not (result := await frame.evaluate(scripts.COUNT_MATCHES, [chains, step.visible is not None, wanted])):
+    if not (result := await frame.evaluate(scripts.COUNT_MATCHES, [chains, step.visible is not None, expected])):
         return False
     count, all_fit = result
     return bool(_COMPARISONS[step.operator](count, step.count) and all_fit) is (step.visible is not False)
@@ -103,19 +98,15 @@ async def is_wait_satisfied(tab: Tab, frame: Frame, step: RecordedElementWait) -
 
 async def _prepare_chains(tab: Tab, frame: Frame, chains: list[list[str]]) -> list[list[str] | None]:
     """Resolve the `aria/` chains. Return all chains, with None for each one whose matches are stored in the page."""
-    named = {
-        index: chain
-        for index, chain in enumerate(chains)
-        if any(part.startswith(aria_selectors.PREFIX) for part in chain)
-    }
-    if named and not await bring_into_view(frame):
-        return [[_MATCH_NOTHING] if index in named else chain for index, chain in enumerate(chains)]
-    if named:
+    aria = {index: chain for index, chain in enumerate(chains) if any(map(aria_selectors.is_aria, chain))}
+    if aria and not await bring_into_view(frame):
+        return [[_MATCH_NOTHING] if index in aria else chain for index, chain in enumerate(chains)]
+    if aria:
         # A frame that navigates meanwhile never responds. Nothing is stored then, and the next poll tries again.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FRAME_S if frame.parent_frame else None):
-                await aria_selectors.store_matches(tab, frame, named)
-    return [None if index in named else chain for index, chain in enumerate(chains)]
+                await aria_selectors.store_matches(tab, frame, aria)
+    return [None if index in aria else chain for index, chain in enumerate(chains)]
 
 
 async def bring_into_view(frame: Frame) -> bool:
@@ -125,6 +116,6 @@ async def bring_into_view(frame: Frame) -> bool:
     """
     if not frame.parent_frame:
         return True
-    return await bring_into_view(frame.parent_frame) and await (await frame.frame_element()).evaluate(
-        scripts.SCROLL_FRAME_INTO_VIEW
-    )
+    if not await bring_into_view(frame.parent_frame):
+        return False
+    return bool(await (await frame.frame_element()).evaluate(scripts.SCROLL_FRAME_INTO_VIEW))

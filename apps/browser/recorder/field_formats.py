@@ -9,16 +9,18 @@ _AMOUNT = re.compile(r"(-?)\D{0,4}?(\d[\d\s.,']*?)(?:[.,](\d{1,2}))?\D{0,4}")
 _PLAIN_AMOUNT = re.compile(r"-?\d+([.,]\d{1,2})?")
 
 
-def is_formatted(typed: str, held: str) -> bool:
+def is_formatted(typed: str, actual: str) -> bool:
     """Allow changes of case, spaces and punctuation, and an added country code, unit or zero decimals."""
     if not _normalize(typed):
-        return typed.strip() == held.strip() or not (typed or _normalize(_COUNTRY.sub("", held)))
+        return typed.strip() == actual.strip() or not (typed or _normalize(_COUNTRY.sub("", actual)))
     if _PLAIN_AMOUNT.fullmatch(typed):
-        if _parse_amount(typed) == _parse_amount(held):
+        if _parse_amount(typed) == _parse_amount(actual):
             return True
         if not typed.isdecimal():  # without its sign or its point, it is another number
             return False
-    return _normalize(typed) in (_normalize(variant) for variant in (held, _COUNTRY.sub("", held), _UNIT.sub("", held)))
+    return _normalize(typed) in (
+        _normalize(variant) for variant in (actual, _COUNTRY.sub("", actual), _UNIT.sub("", actual))
+    )
 
 
 def _normalize(text: str) -> str:

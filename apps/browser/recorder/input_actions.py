@@ -66,33 +66,35 @@ class InputActions:
         if not (box := await element.bounding_box()):
             raise failures.job_failed("step_failed", "The element was no longer visible.")
         centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
-        for kind in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
-            event = {"type": kind, "button": step.button, "clickCount": count, **centre}
+        for event_type in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
+            event = {"type": event_type, "button": step.button, "clickCount": count, **centre}
             await tab.session.send("Input.dispatchMouseEvent", event)
 
     async def change(self, tab: Tab, element: ElementHandle, value: str, at_once: bool) -> bool:
         """Set a field's value. Return false if typing failed, and filling the text in at once may still work."""
-        kind = await element.evaluate(scripts.GET_FIELD_TYPE)
-        wanted: str | bool | None = value
-        if kind in _TEXT_TYPES:
+        field_type = await element.evaluate(scripts.GET_FIELD_TYPE)
+        expected: str | bool | None = value
+        if field_type in _TEXT_TYPES:
             await self._write(tab, element, value, at_once)
-        elif kind in _PICKER_TYPES:
+        elif field_type in _PICKER_TYPES:
             await element.fill(value)
-        elif kind == "select":
+        elif field_type == "select":
             await element.select_option(value=value)
             # A click before this step has opened the list, which would take the next keys for itself.
             await element.evaluate("field => { field.blur(), field.focus(); }")
-        elif kind in ("checkbox", "radio"):
+        elif field_type in ("checkbox", "radio"):
             await element.wait_for_element_state("enabled")
             same_frame = self.clicked and await self.clicked.owner_frame() is await element.owner_frame()
-            wanted = await element.evaluate(scripts.SET_CHECKED, [value, self.clicked if same_frame else None])
-        elif kind == "file":
+            expected = await element.evaluate(scripts.SET_CHECKED, [value, self.clicked if same_frame else None])
+        elif field_type == "file":
             raise failures.job_failed("step_failed", "It chooses a file, and a recording has only the file's name.")
         elif not await element.evaluate(scripts.SET_VALUE, value):
             raise failures.job_failed("step_failed", "The element is not a field.")
-        if wanted is None or await _wait_for_value(element, wanted, may_format=kind not in ("password", "select")):
+        if expected is None or await _wait_for_value(
+            element, expected, may_format=field_type not in ("password", "select")
+        ):
             return True
-        if kind in _TEXT_TYPES and not at_once:
+        if field_type in _TEXT_TYPES and not at_once:
             return False
         raise failures.job_failed(
             "step_failed", "The field did not keep the value: the page refused, cut or replaced it."
@@ -147,18 +149,20 @@ async def _remove_guard(guard: JSHandle) -> None:
         await guard.evaluate("guard => guard.abort()")
 
 
-async def _wait_for_value(field: ElementHandle, wanted: str | bool, may_format: bool) -> bool:
+async def _wait_for_value(field: ElementHandle, expected: str | bool, may_format: bool) -> bool:
     """Wait until the field has the value. A field that was removed from the page is judged by its last value."""
     deadline = time.monotonic() + VALUE_WAIT_S
     while True:
         is_last = time.monotonic() > deadline
         try:
-            held, is_connected = await field.evaluate(scripts.GET_VALUE)
+            actual, is_connected = await field.evaluate(scripts.GET_VALUE)
         except PlaywrightError as error:
             if _PAGE_GONE_ERROR.search(error.message):  # a complete code or a choice may submit its form
                 return True
             raise
-        if held == wanted or (may_format and isinstance(wanted, str) and field_formats.is_formatted(wanted, held)):
+        if actual == expected or (
+            may_format and isinstance(expected, str) and field_formats.is_formatted(expected, actual)
+        ):
             return True
         if is_last or not is_connected:
             return False

@@ -1,11 +1,10 @@
 """Runs the steps of a recording."""
 
 import asyncio
-import contextlib
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import TypeVar, cast
 
@@ -14,14 +13,14 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
 from apps.browser.capture import secret_masking
-from apps.browser.page import evaluation
+from apps.browser.page.evaluation import is_truthy
 from apps.browser.page.tab import Tab
 from apps.browser.recorder import element_search, scripts, target_frames
 from apps.browser.recorder.input_actions import InputActions, find_unreleased_modifiers
 from apps.browser.recorder.windows import Windows
 from apps.core.failures import JobFailed
 from apps.jobspec import recording as recorded
-from apps.jobspec.attempt import AttemptSpec, DeviceProfile
+from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.recording import BLANK, MAIN, RecordedStep, Recording
 from apps.jobspec.recording_redaction import HIDDEN, TypedText, strip_query
 
@@ -35,12 +34,12 @@ _TARGET_GONE_ERROR = re.compile(
     "|Could not find (object|node)|No (node|frame)|does not belong to the document|Frame with the given",
     re.I,
 )
-_ELEMENT_REPLACED_ERROR = re.compile("not attached to the DOM")
+_ELEMENT_REPLACED_ERROR = "not attached to the DOM"
 
 
 class Replay:
-    def __init__(self, recording: Recording, tabs: list[Tab], spec: AttemptSpec, device: DeviceProfile) -> None:
-        self.windows = Windows(tabs, spec, device)
+    def __init__(self, recording: Recording, tabs: list[Tab], spec: AttemptSpec) -> None:
+        self.windows = Windows(tabs, spec)
         self.awaited: str | None = None
         """What the step is waiting for, if that is more than the page."""
         self._recording = recording
@@ -82,7 +81,7 @@ class Replay:
         """Return false if the step's window has closed itself, which leaves nothing to close or release."""
         deadline = time.monotonic() + min(_WINDOW_S, (self.get_timeout_s(step) or math.inf) / 2)
         while True:
-            with _suppress_if_target_gone():
+            with failures.suppress_matching(_TARGET_GONE_ERROR):
                 if await self._targets.find(step):
                     return True
             if step.target == MAIN or self._targets.latest(step.target) or time.monotonic() > deadline:
@@ -92,15 +91,12 @@ class Replay:
     async def _dispatch(self, step: RecordedStep) -> Frame:
         match step:
             case recorded.RecordedElementWait():
-                frame, _ = await self._poll_frames(
-                    step, self._describe_element_wait(step), partial(element_search.is_wait_satisfied, step=step)
-                )
+                is_satisfied = partial(element_search.is_wait_satisfied, step=step)
+                frame, _ = await self._poll_frames(step, self._describe_element_wait(step), is_satisfied)
                 return frame
             case recorded.RecordedExpressionWait():
-                what = "the expression to give something true"
-                frame, _ = await self._poll_frames(
-                    step, what, lambda _, candidate: evaluation.is_truthy(candidate, step.expression)
-                )
+                awaited = "the expression to give something true"
+                frame, _ = await self._poll_frames(step, awaited, lambda _, root: is_truthy(root, step.expression))
                 return frame
             case recorded.OnElement(selectors=chains) | recorded.RecordedScroll(selectors=list(chains)):
                 return await self._run_element_step(step, chains)
@@ -134,14 +130,13 @@ class Replay:
                 await self.windows.close_current()
 
     async def _run_element_step(self, step: RecordedStep, chains: list[list[str]]) -> Frame:
-        search = element_search.ElementSearch(
-            chains, step.acts, self._monitor, self._last_began, self.get_timeout_s(step)
-        )
-        what = f"something visible to match {self._describe_selectors(chains)}"
-        what += ", with the recorded name or whole text" if search.uses_name_or_text else ""
+        timeout_s = self.get_timeout_s(step)
+        search = element_search.ElementSearch(chains, step.acts, self._monitor, self._last_began, timeout_s)
+        awaited = f"something visible to match {self._describe_selectors(chains)}"
+        awaited += ", with the recorded name or whole text" if search.uses_name_or_text else ""
         is_second_try = False
         while True:
-            frame, match = await self._poll_frames(step, what, search.find_in_frame, search.pick_best)
+            frame, match = await self._poll_frames(step, awaited, search.find_in_frame, search.pick_best)
             tab, used = self.windows.current, self._describe_selectors([chains[match.alternative]])
             unmatched = f"Nothing matched {self._describe_selectors(chains[: match.alternative])}"
             if match.alternative and "selector_outdated" in self._spec.work.fail_on:
@@ -155,9 +150,7 @@ class Replay:
                     is_second_try = True
                     continue
             except PlaywrightError as error:
-                if _ELEMENT_REPLACED_ERROR.search(
-                    error.message.partition("\n")[0]
-                ):  # the page replaced the element before the action
+                if _ELEMENT_REPLACED_ERROR in error.message.partition("\n")[0]:
                     continue
                 if not (step.type in ("click", "doubleClick") and (tab.page.is_closed() or frame.is_detached())):
                     raise
@@ -188,7 +181,7 @@ class Replay:
     async def _poll_frames(
         self,
         step: RecordedStep,
-        what: str,
+        awaited: str,
         probe: Callable[[Tab, Frame], Awaitable[T | None]],
         best: Callable[[dict[Frame, T]], dict[Frame, T]] = dict,
     ) -> tuple[Frame, T]:
@@ -198,11 +191,11 @@ class Replay:
         """
         self.awaited = _describe_target(step)
         while True:
-            with _suppress_if_target_gone():
+            with failures.suppress_matching(_TARGET_GONE_ERROR):
                 roots, results = await self._targets.find(step), {}
                 if not roots and (cause := self._monitor.get_error(step.target)):
                     raise JobFailed(self._monitor.get_load_failure(step.target, cause))
-                self.awaited = what if roots else _describe_target(step)
+                self.awaited = awaited if roots else _describe_target(step)
                 for frame in roots:
                     tab = await self.windows.get_tab(frame.page)
                     if len(roots) == 1:
@@ -255,15 +248,6 @@ class Replay:
     def _describe_selectors(self, chains: list[list[str]]) -> str:
         texts = (HIDDEN if self.typed.is_in_chain(chain) else " >>> ".join(chain) for chain in chains)
         return " or ".join(f"`{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}`" for text in texts)
-
-
-@contextlib.contextmanager
-def _suppress_if_target_gone() -> Iterator[None]:
-    try:
-        yield
-    except PlaywrightError as error:
-        if not _TARGET_GONE_ERROR.search(error.message.partition("\n")[0]):
-            raise
 
 
 def _describe_target(step: RecordedStep) -> str:

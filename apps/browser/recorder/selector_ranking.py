@@ -3,17 +3,18 @@
 import re
 from typing import Literal, NamedTuple
 
-from apps.browser.recorder import aria_selectors
+from apps.browser.recorder.aria_selectors import is_aria, parse_name_and_role
 
 MIN_TRUNCATED_LENGTH = 12
 """Recorder saves a text of up to this length whole. It may cut a longer one at any word boundary after that."""
 
-SelectorKind = Literal["name", "text", "mark", "position"]
+SelectorKind = Literal["name", "text", "attribute", "position"]
+"""What a selector identifies its element by: accessible name, text, an id or other attribute, or position."""
 
 _TEXT = "text/"
-_MARK_CHARACTERS = 300
-_CSS_MARK = re.compile(r"""(#(\\[0-9a-f]+ |\\.|[\w-])+|\[(?!type\b|role\b|class\b)[\w-]+=[^]]+\])(\.[\w-]+)*$""")
-_XPATH_MARK = re.compile(r"\[@[\w-]+=[^]]+\]$")
+_TAIL_CHARACTERS = 300
+_CSS_ATTRIBUTE = re.compile(r"""(#(\\[0-9a-f]+ |\\.|[\w-])+|\[(?!type\b|role\b|class\b)[\w-]+=[^]]+\])(\.[\w-]+)*$""")
+_XPATH_ATTRIBUTE = re.compile(r"\[@[\w-]+=[^]]+\]$")
 
 
 class SelectorCandidate(NamedTuple):
@@ -23,17 +24,12 @@ class SelectorCandidate(NamedTuple):
 
 
 def list_as_recorded(chains: list[list[str]]) -> list[SelectorCandidate]:
-    return [SelectorCandidate(chain, index, "mark") for index, chain in enumerate(chains)]
+    return [SelectorCandidate(chain, index, "attribute") for index, chain in enumerate(chains)]
 
 
 def rank_for_action(chains: list[list[str]]) -> list[SelectorCandidate]:
     """List the candidates for an action. A text must match in full, or last as a prefix if it may be truncated."""
-    names = {
-        aria_selectors.parse_name_and_role(part)[0].strip()
-        for chain in chains
-        for part in chain
-        if part.startswith(aria_selectors.PREFIX)
-    }
+    names = {parse_name_and_role(part)[0].strip() for chain in chains for part in chain if is_aria(part)}
     candidates, last = [], []
     for index, chain in enumerate(chains):
         *outer, part = chain
@@ -48,9 +44,9 @@ def rank_for_action(chains: list[list[str]]) -> list[SelectorCandidate]:
 
 
 def _classify(chain: list[str]) -> SelectorKind:
-    if any(part.startswith(aria_selectors.PREFIX) and aria_selectors.parse_name_and_role(part)[0] for part in chain):
+    if any(is_aria(part) and parse_name_and_role(part)[0] for part in chain):
         return "name"
-    if chain[-1].startswith(aria_selectors.PREFIX):
+    if is_aria(chain[-1]):
         return "position"
-    mark = _XPATH_MARK if chain[-1].startswith("xpath/") else _CSS_MARK
-    return "mark" if mark.search(chain[-1][-_MARK_CHARACTERS:]) else "position"
+    pattern = _XPATH_ATTRIBUTE if chain[-1].startswith("xpath/") else _CSS_ATTRIBUTE
+    return "attribute" if pattern.search(chain[-1][-_TAIL_CHARACTERS:]) else "position"

@@ -47,10 +47,8 @@ class TargetFrames:
         free = [frame for frame in frames if not self._belongs_to_other_target(frame, target)]
         if known := [frame for frame in frames if frame in self._bound.get(target, {})]:
             # Frames that share a URL shared one in the recording too, and so have the same target.
-            return [
-                *known,
-                *(frame for frame in free if frame not in known and frame.url in {other.url for other in known}),
-            ]
+            urls = {frame.url for frame in known}
+            return known + [frame for frame in free if frame not in known and frame.url in urls]
         # A login or payment window has a new token in its URL each time.
         alike = {frame: fit for frame in free if (fit := score_url_match(frame.url, target)) >= 0}
         best = [frame for frame, fit in alike.items() if fit == max(alike.values())]
@@ -68,11 +66,8 @@ class TargetFrames:
     async def _descend(self, frame: Frame, positions: list[int]) -> Frame | None:
         """Follow a step's frame positions. Recorder skips out-of-process frames, which are targets of their own."""
         for position in positions:
-            children = [
-                child
-                for child in frame.child_frames
-                if not child.is_detached() and not await self._is_out_of_process(child, frame)
-            ]
+            attached = (child for child in frame.child_frames if not child.is_detached())
+            children = [child for child in attached if not await self._is_out_of_process(child, frame)]
             if position >= len(children):
                 return None
             frame = children[position]

@@ -6,15 +6,15 @@ from typing import Any
 from playwright.async_api import Page
 
 from apps.browser.page.tab import Tab
-from apps.jobspec.attempt import AttemptSpec, DeviceProfile
+from apps.jobspec.attempt import AttemptSpec, DeviceProfile, get_effective_device
 from apps.jobspec.recording import RecordedViewport
 
 
 class Windows:
-    def __init__(self, tabs: list[Tab], spec: AttemptSpec, device: DeviceProfile) -> None:
+    def __init__(self, tabs: list[Tab], spec: AttemptSpec) -> None:
         self._tabs = tabs
         self._spec = spec
-        self._device = device
+        self._device = get_effective_device(spec)
         self._used = [tabs[0]]
         self._viewports: dict[Tab, RecordedViewport] = {}
 
@@ -56,19 +56,8 @@ class Windows:
 
     async def _emulate(self, tab: Tab, step: RecordedViewport) -> None:
         self._viewports[tab] = step
-        device = self.get_device(tab)
-        await tab.page.set_viewport_size({"width": device.width, "height": device.height})
-        # Playwright fixes all but the size when the context opens.
-        metrics: dict[str, Any] = {
-            "width": device.width,
-            "height": device.height,
-            "screenWidth": device.width,
-            "screenHeight": device.height,
-            "deviceScaleFactor": device.scale,
-            "mobile": step.is_mobile,
-        }
+        metrics: dict[str, Any] = {"mobile": step.is_mobile}
         if step.is_landscape or step.is_mobile:
             kind, angle = ("landscapePrimary", 90) if step.is_landscape else ("portraitPrimary", 0)
             metrics["screenOrientation"] = {"type": kind, "angle": angle}
-        await tab.session.send("Emulation.setDeviceMetricsOverride", metrics)
-        await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": step.has_touch})
+        await tab.emulate_device(self.get_device(tab), step.has_touch, **metrics)

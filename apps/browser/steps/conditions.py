@@ -1,13 +1,11 @@
 """The conditions of the `wait_for` and `expect` steps."""
 
 import asyncio
-import contextlib
 import re
-from collections.abc import Iterator
 
-from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Locator
 
+from apps.browser.failures import suppress_matching
 from apps.browser.page import evaluation
 from apps.egress.url_parsing import url_matches
 from apps.jobspec.steps import Condition, Expect
@@ -36,7 +34,7 @@ async def wait_for(frame: Frame, condition: Condition) -> None:
 
 
 async def _is_truthy(frame: Frame, script: str) -> bool:
-    with _suppress_navigation_errors():
+    with suppress_matching(_NAVIGATION_ERROR):
         return await evaluation.is_truthy(frame, script)
     return False
 
@@ -60,7 +58,7 @@ class Expectation:
 
     async def wait(self, frame: Frame) -> None:
         while True:
-            with _suppress_navigation_errors():
+            with suppress_matching(_NAVIGATION_ERROR):
                 if not (mismatch := await self.find_mismatch(frame)):
                     return
                 self.last_mismatch = mismatch
@@ -101,15 +99,6 @@ async def _has_state(matches: Locator, state: str, count: int) -> bool:
     if state in ("enabled", "disabled"):
         return await matches.first.is_enabled() == (state == "enabled")
     return await matches.first.is_checked() == (state == "checked")
-
-
-@contextlib.contextmanager
-def _suppress_navigation_errors() -> Iterator[None]:
-    try:
-        yield
-    except PlaywrightError as error:
-        if not _NAVIGATION_ERROR.search(error.message.partition("\n")[0]):
-            raise
 
 
 def _collapse_whitespace(text: str) -> str:

@@ -183,10 +183,8 @@ async def _force_attachments(tab: Tab, name: str) -> AsyncIterator[list[JobFaile
             errors.append(JobFailed(failures.http_error(event["request"]["url"], status)))
             tab.monitor.spawn(session.send("Fetch.failRequest", params | {"errorReason": "Aborted"}))
         else:
-            params |= {
-                "responseCode": status,
-                "responseHeaders": _with_attachment_header(event["responseHeaders"], name),
-            }
+            headers = _with_attachment_header(event["responseHeaders"], name)
+            params |= {"responseCode": status, "responseHeaders": headers}
             tab.monitor.spawn(session.send("Fetch.continueResponse", params))
 
     session.on("Fetch.requestPaused", on_paused)

@@ -4,10 +4,8 @@ import asyncio
 import importlib
 import inspect
 import json
-import os
 import traceback
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
@@ -29,8 +27,6 @@ from apps.machine import host_faults
 Item = TypeVar("Item")
 T = TypeVar("T")
 
-_NO_LEASE = bytes(8)
-
 
 @dataclass
 class _FunctionCall:
@@ -44,7 +40,6 @@ class _FunctionCall:
 
 
 _job: ContextVar[_FunctionCall] = ContextVar("job")
-_mark: ContextVar[tuple[int, bytes] | None] = ContextVar("mark", default=None)
 
 
 class PerJobExecutor(ThreadPoolExecutor):
@@ -77,7 +72,7 @@ def save(name: str, data: bytes | str, content_type: str | None = None) -> None:
 def secret(name: str) -> str:
     """Return one of the secrets of the job's identity."""
     if (value := _get_current_job().spec.secrets.get(name)) is None:
-        raise failures.job_failed("unknown_secret", f"The job's identity has no secret named `{name}`.")
+        raise failures.unknown_secret(name)
     return value
 
 
@@ -112,45 +107,12 @@ async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[It
         raise group.exceptions[0] from None
     finally:
         job.pages -= width
-    return [results[at] for at in range(len(results))]
-
-
-def open_marker(folder: Path) -> int:
-    """Open the marker file, in which a worker records whose function it is running. See `function_marker`."""
-    return os.open(folder / function_marker.FILE_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
-
-
-def set_marker(file: int, lease_id: int) -> None:
-    """Set the lease that the marker file names while the calling task runs its function."""
-    _mark.set((file, lease_id.to_bytes(len(_NO_LEASE))))
-
-
-@types.coroutine
-def _await_with_marker(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Await a coroutine, with the lease's id in the marker file whenever the coroutine is running and not waiting."""
-    mark = _mark.get()
-    resume: Callable[[Any], Any] = coroutine.send
-    sent: Any = None
-    while True:
-        if mark:
-            os.pwrite(*mark, 0)
-        try:
-            waits_for = resume(sent)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        finally:
-            if mark:
-                os.pwrite(mark[0], _NO_LEASE, 0)
-        try:
-            resume, sent = coroutine.send, (yield waits_for)
-        except BaseException as error:
-            resume, sent = coroutine.throw, error
+    return [results[index] for index in range(len(results))]
 
 
 async def _await_contained(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
-        return await _await_with_marker(coroutine)
+        return await function_marker.await_with_marker(coroutine)
     except (SystemExit, KeyboardInterrupt) as error:  # asyncio would let these end the worker, with all its jobs
         raise RuntimeError(f"It raised {error!r}.").with_traceback(error.__traceback__) from None
 
@@ -181,7 +143,7 @@ async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder) -
     token = _job.set(job := _FunctionCall(page, spec, builder))
     builder.outcome.acted = builder.outcome.left_running = True
     # A script often ends by closing its context, but the session has not been read from it yet.
-    vars(page.context)["close"] = _ignore
+    page.context.close = _ignore  # type: ignore[method-assign]
     try:
         value = await _await_contained(_call(function, page, spec.work.params))
     except JobFailed:
@@ -207,15 +169,14 @@ async def _call(function: Callable[[Page, Any], Awaitable[Any]], page: Page, par
 def _to_job_failure(error: BaseException) -> JobFailed:
     if fault := host_faults.from_exception(error):
         return JobFailed(fault)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    frames = [
-        frame
-        for frame in frames
-        if "playwright" not in Path(frame.filename).parts and "asyncio" not in Path(frame.filename).parts
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_user_code(Path(frame.filename))]
     where = f" at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
     message = failures.get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
     return failures.job_failed("function_failed", f"The function raised {type(error).__name__}{where}: {message}")
+
+
+def _is_user_code(path: Path) -> bool:
+    return path.parent != Path(__file__).parent and not {"playwright", "asyncio"} & set(path.parts)
 
 
 def _save_result(value: Any, builder: OutcomeBuilder) -> None:

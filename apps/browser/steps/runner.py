@@ -20,7 +20,7 @@ from apps.browser.recorder.replay import Replay
 from apps.browser.steps import conditions, downloads, python_functions
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.jobspec import steps
-from apps.jobspec.attempt import AttemptSpec, DeviceProfile
+from apps.jobspec.attempt import AttemptSpec, get_effective_device
 from apps.jobspec.outputs import Pdf, PdfOptions, Screenshot, ScreenshotOptions
 from apps.jobspec.recording import BaseRecorded, RecordedNavigate, RecordedStep
 from apps.jobspec.steps import Step
@@ -55,7 +55,6 @@ class StepRunner:
         self,
         tab: Tab,
         spec: AttemptSpec,
-        device: DeviceProfile,
         builder: OutcomeBuilder,
         check_page: PageCheck | None = None,
         before_step: Callable[[Step | RecordedStep], Awaitable[None]] | None = None,
@@ -69,16 +68,15 @@ class StepRunner:
         self._check_page, self._before_step = check_page, before_step
         self._spec = spec
         self._work = spec.work
-        self._device = device
         self._builder = builder
         self._awaited = "the page"
         self._target: Locator | None = None
         self._expectation: conditions.Expectation | None = None
-        self._replay = Replay(spec.work.recording, self.tabs, spec, device) if spec.work.recording else None
+        self._replay = Replay(spec.work.recording, self.tabs, spec) if spec.work.recording else None
 
     @property
     def screenshotter(self) -> Screenshotter:
-        device = self._replay.windows.get_device(self.tab) if self._replay else self._device
+        device = self._replay.windows.get_device(self.tab) if self._replay else get_effective_device(self._spec)
         return Screenshotter(device, self._spec.limits, self._builder)
 
     @property
@@ -125,9 +123,8 @@ class StepRunner:
                     with _as_failure("script_error" if isinstance(step, steps.Evaluate) else "step_failed"):
                         await self._run_and_settle(number, step)
             except TimeoutError:
-                raise JobFailed(
-                    await self.build_timeout_failure("step_timeout", f"The step took more than {timeout_s:g} s")
-                ) from None
+                summary = f"The step took more than {timeout_s:g} s"
+                raise JobFailed(await self.build_timeout_failure("step_timeout", summary)) from None
             self._target = self._expectation = None
             self.had_acted |= step.acts
             is_first_page = isinstance(step, steps.Goto | RecordedNavigate) and not self.had_acted
@@ -160,7 +157,7 @@ class StepRunner:
             else:
                 await self._content()
 
-    async def build_timeout_failure(self, code: str, what: str) -> Failure:
+    async def build_timeout_failure(self, code: str, summary: str) -> Failure:
         """Explain a timeout. If the page has become an error page meanwhile, that is the cause."""
         if failure := self.tab.failure():
             return failure
@@ -168,7 +165,7 @@ class StepRunner:
             return Failure(ErrorKind.APPLICATION, "expectation_failed", self._expectation.last_mismatch)
         awaited = (self._replay and self._replay.awaited) or self._awaited
         cause = self.tab.describe_delay() or f"It was waiting for {awaited}.{await self._describe_obstacle()}"
-        return Failure(ErrorKind.TIMEOUT, code, f"{what}. {cause}")
+        return Failure(ErrorKind.TIMEOUT, code, f"{summary}. {cause}")
 
     def add_step_number(self, failure: Failure) -> Failure:
         if self.step_number is None:
@@ -187,11 +184,9 @@ class StepRunner:
                     return " Nothing matches it."
                 if not await self._target.first.is_visible():
                     return " It is not visible."
-                return (
-                    " It is disabled."
-                    if await self._target.first.is_disabled()
-                    else " It is covered or moving, or lacks what the step needs."
-                )
+                if await self._target.first.is_disabled():
+                    return " It is disabled."
+                return " It is covered or moving, or lacks what the step needs."
         except TimeoutError:
             return " The page does not respond: one of its scripts may be in an endless loop."
         except PlaywrightError:

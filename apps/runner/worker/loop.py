@@ -19,7 +19,7 @@ from apps.browser.chromium.launch import Chromium, LaunchFailed
 from apps.browser.execution.attempt import run_attempt
 from apps.browser.execution.context_pool import ContextPool
 from apps.browser.failures import BROWSER_LOST
-from apps.browser.steps import python_functions
+from apps.browser.steps import function_marker, python_functions
 from apps.core import logs
 from apps.core.db.plan_cache import has_rows
 from apps.core.events import event_log, pg_listener
@@ -186,8 +186,8 @@ class Worker:
     async def _run_attempt(self, chromium: Chromium, claim: Claim, lease: LocalLease) -> None:
         logs.set_task_fields(job=claim.lease.job_id, context=claim.lease.pk)
         if claim.order.function:
-            self._function_marker = self._function_marker or python_functions.open_marker(Path(self._group.folder))
-            python_functions.set_marker(self._function_marker, claim.lease.pk)
+            self._function_marker = self._function_marker or function_marker.open_marker(Path(self._group.folder))
+            function_marker.set_marker(self._function_marker, claim.lease.pk)
         reporter = AttemptReporter(claim, lease, self._database)
         record_login = partial(self._record_login_attempt, claim, lease)
         spec = replace(claim.order, before_login=record_login, before_close=reporter.start_storing)

@@ -52,7 +52,7 @@ async def test_a_lapsed_session_logs_in_once_and_the_next_job_does_not(as_buyer,
 
 @pytest.mark.parametrize("kind", ["form", "address", "link", "check"])
 async def test_a_wrong_password_is_sent_once_and_captures_nothing(as_buyer, shop, kind, monkeypatch):
-    monkeypatch.setattr(login_flow, "REFUSAL_S", 1)
+    monkeypatch.setattr(login_flow, "REJECTION_S", 1)
     monkeypatch.setattr(login_signs, "SIGN_WAIT_S", 1)
     outcome = await as_buyer(signs=signs_of(shop, kind), password="not-the-password", output="pdf")
     assert cause(outcome) == REQUIRED

@@ -32,7 +32,7 @@ def test_another_text_is_not_a_format(typed, held):
 @pytest.mark.parametrize(
     ("kind", "selectors"),
     [
-        ("mark", ["#pay", "pierce/form > #pay", "[data-test='pay']", 'xpath///*[@id="pay"]', "#\\31 23"]),
+        ("attribute", ["#pay", "pierce/form > #pay", "[data-test='pay']", 'xpath///*[@id="pay"]', "#\\31 23"]),
         ("position", ["#list > li", "#list li.row", "li:nth-of-type(2)", 'xpath///*[@id="a"]/b', "[type=submit]"]),
         ("name", ["aria/Pay", 'aria/Pay[role="button"]']),
     ],
