@@ -65,7 +65,7 @@ def test_a_page_that_mostly_waits_gives_at_least_four_times_the_cores(site, caps
 
 def test_a_hungry_page_under_a_cgroup_limit_stops_on_memory_with_nothing_killed(site, capsys):
     try:
-        with cgroups.limited_to(2500 * MB) as cgroup, System(command=cgroup.enclosing(LOADLINE)) as system:
+        with cgroups.limited_to(2500 * MB) as cgroup, System(command=cgroup.around(LOADLINE)) as system:
             results = measurements(system, site, known_sites.MEMORY_HUNGRY, capsys, wait_for="#done")
             assert cgroup.killed == 0
             assert system.sql("SELECT id FROM jobs_job WHERE error_code IN ('page_crashed', 'browser_lost')") == []

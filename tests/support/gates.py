@@ -32,10 +32,10 @@ class Refused(Exception):
 
 
 @contextlib.asynccontextmanager
-async def gate_for(*allow_private, resolve=None, permit=None, listed_only=False, **rules):
-    permit = permit or LocalLease(time.monotonic() + 600)
+async def gate_for(*allow_private, resolve=None, lease=None, listed_only=False, **rules):
+    lease = lease or LocalLease(time.monotonic() + 600)
     gate = Gate(RouteRules(allow_private=allow_private, **rules), resolve or Names(), listed_only=listed_only)
-    gate.admit(permit)
+    gate.admit(lease)
     try:
         yield gate
     finally:

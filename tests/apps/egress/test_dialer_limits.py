@@ -62,7 +62,7 @@ def test_a_look_up_has_no_descriptor():
 
 def test_a_look_up_has_no_thread():
     with cgroups.pids_limited_or_skip(1) as cgroup:
-        assert failure_of("await look_up(dialer)", wrap=cgroup.enclosing) == "infrastructure out_of_processes"
+        assert failure_of("await look_up(dialer)", wrap=cgroup.around) == "infrastructure out_of_processes"
 
 
 def test_no_port_is_free_and_the_other_address_refuses(in_own_network):

@@ -185,7 +185,7 @@ async def test_a_browser_that_does_not_read_holds_the_site_back():
 
 
 @pytest.mark.parametrize("sender", ["browser", "site"])
-async def test_no_byte_passes_after_the_permit_lapses_though_no_timer_has_fired(monkeypatch, sender):
+async def test_no_byte_passes_after_the_lease_lapses_though_no_timer_has_fired(monkeypatch, sender):
     monkeypatch.setattr(gate_module, "WATCH_INTERVAL_S", 600)
     lease, accepted, received = LocalLease(time.monotonic() + 600), asyncio.Future(), asyncio.Future()
 
@@ -223,7 +223,7 @@ async def test_a_write_that_was_waiting_for_room_does_not_resume_once_forbidden(
             theirs.recv(1, socket.MSG_DONTWAIT)
 
 
-async def test_a_permit_that_lapses_during_a_look_up_makes_no_connection(site):
+async def test_a_lease_that_lapses_during_a_look_up_makes_no_connection(site):
     lease = LocalLease(time.monotonic() + 600)
 
     async def resolve(name):

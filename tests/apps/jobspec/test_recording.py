@@ -188,8 +188,8 @@ def test_exported_policy_hides_typed_values_and_keeps_them_when_it_is_applied():
 @given(st.data(), st.recursive(st.none() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=3))
 def test_any_value_in_any_field_is_stored_or_explained(data, value):
     job = json.loads(json.dumps(LOGIN | {"secrets": {"9": "password"}}))
-    holder = data.wait_for_render(st.sampled_from([job, *job["steps"]]))
-    holder[data.wait_for_render(st.sampled_from(sorted(holder)))] = value
+    holder = data.draw(st.sampled_from([job, *job["steps"]]))
+    holder[data.draw(st.sampled_from(sorted(holder)))] = value
     try:
         stored = in_policy(job)
     except Refusal as refused:

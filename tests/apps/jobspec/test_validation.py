@@ -137,8 +137,8 @@ def test_only_http_is_taken_in_any_url_field_and_no_value_is_repeated(url):
 @given(st.data(), ANY_JSON)
 def test_any_value_in_any_field_is_stored_or_explained(data, value):
     job = json.loads(json.dumps(EVERYTHING))
-    holder = data.wait_for_render(st.sampled_from([job, *job["steps"]]))
-    holder[data.wait_for_render(st.sampled_from(sorted(holder)))] = value
+    holder = data.draw(st.sampled_from([job, *job["steps"]]))
+    holder[data.draw(st.sampled_from(sorted(holder)))] = value
     try:
         work = Work.model_validate(job)
     except ValidationError as error:

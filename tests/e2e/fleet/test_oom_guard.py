@@ -48,7 +48,7 @@ def test_the_agent_kills_a_renderer_before_the_kernel_has_to(cgroup, site):
     site.add("/finish", lambda _: finish.wait(PATIENCE_S) and "go")
     first_attempts = iter([PAGE] * PAGES)
     url = site.add("/page", lambda _: next(first_attempts, "<p>Retried"))
-    limited = cgroup.enclosing([sys.executable, "-c", WITH_OOM_GROUP])
+    limited = cgroup.around([sys.executable, "-c", WITH_OOM_GROUP])
 
     with System(up=False) as system:
         system.spawn("web", "--bind", f"127.0.0.1:{system.port}")

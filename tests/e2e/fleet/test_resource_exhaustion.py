@@ -112,7 +112,7 @@ def test_a_large_download_is_stored_whole(system, site):
 
 
 def test_a_host_near_its_pids_max_starts_nothing_and_says_why():
-    with cgroups.pids_limited_or_skip(4000) as cgroup, System(command=cgroup.enclosing(LOADLINE)) as system:
+    with cgroups.pids_limited_or_skip(4000) as cgroup, System(command=cgroup.around(LOADLINE)) as system:
         assert (the_host(system)["pids_max"], the_host(system)["shortage"]) == (4000, "")
         cgroup.set_pids_max(cgroup.pids_current + 50)
         until(lambda: the_host(system)["shortage"] == "processes")

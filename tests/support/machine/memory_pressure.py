@@ -30,7 +30,7 @@ def small_system(env):
         cgroup = None
         with contextlib.suppress(cgroups.NoCgroup):
             cgroup = stack.enter_context(cgroups.limited_to(MEMORY))
-        command = cgroup.enclosing((*_on_two_cpus(), *LOADLINE)) if cgroup else LOADLINE
+        command = cgroup.around((*_on_two_cpus(), *LOADLINE)) if cgroup else LOADLINE
         own = {"LOADLINE_EMERGENCY_MEMORY": str(THRESHOLD)} if cgroup else {}
         yield stack.enter_context(System(command=command, env=env | own)), cgroup
 
@@ -40,7 +40,7 @@ def pressure_in(cgroup, seconds=600):
     """Keep the cgroup's free memory below the threshold until the block ends, or for `seconds`. Yield the process."""
     if cgroup is None:
         pytest.skip("Memory pressure needs a memory cgroup, and this user cannot make one.")
-    with subprocess.Popen(cgroup.enclosing([sys.executable, "-m", __name__, str(seconds)]), cwd=CHECKOUT) as process:
+    with subprocess.Popen(cgroup.around([sys.executable, "-m", __name__, str(seconds)]), cwd=CHECKOUT) as process:
         try:
             yield process
         finally:

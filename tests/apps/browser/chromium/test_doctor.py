@@ -63,7 +63,7 @@ def test_a_missing_sandbox_is_named_with_its_consequence_and_fix(tmp_path, mode,
 def test_a_low_pids_max_is_named_with_its_fix(tmp_path):
     environment = os.environ | {"LOADLINE_DATA": str(tmp_path), "LOADLINE_BROWSER": str(tmp_path / "absent")}
     with cgroups.pids_limited_or_skip(60) as cgroup:
-        done = subprocess.run(cgroup.enclosing([*LOADLINE, "doctor", "--json"]), env=environment, capture_output=True)
+        done = subprocess.run(cgroup.around([*LOADLINE, "doctor", "--json"]), env=environment, capture_output=True)
     [check] = [check for check in json.loads(done.stdout)["checks"] if check["name"] == "processes"]
     assert check["state"] == "failed"
     assert "pids.max of 60" in check["found"]

@@ -29,7 +29,7 @@ def job_process(chromium_path, cgroup=None):
     with tempfile.TemporaryDirectory(prefix="ll-test-") as folder:
         command = (sys.executable, "-m", __name__, str(chromium_path), folder)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(cgroup.enclosing(command) if cgroup else command, cwd=CHECKOUT, **pipes) as process:
+        with subprocess.Popen(cgroup.around(command) if cgroup else command, cwd=CHECKOUT, **pipes) as process:
             yield JobProcess(process)
             process.stdin.close()
             process.wait(PATIENCE_S)

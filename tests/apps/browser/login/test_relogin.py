@@ -90,7 +90,7 @@ async def test_a_session_that_lapses_after_the_job_has_acted_fails_it_and_repeat
     shop.site.add("/cart", shop.private("<form method=post action=/order><button>Buy</button></form>"))
     outcome = await as_buyer("/cart", signs=signs_of(shop, kind), steps=[click("button")], output="pdf")
     assert cause(outcome) == REQUIRED
-    assert (outcome.login_failed, shop.specs, shop.tries) == (False, 1, 1)
+    assert (outcome.login_failed, shop.orders, shop.tries) == (False, 1, 1)
 
 
 async def test_a_journey_may_end_by_signing_out(as_buyer, shop):
@@ -130,7 +130,7 @@ async def test_a_click_whose_answer_is_401_is_not_repeated(as_buyer, shop):
     shop.site.add("/cart", shop.private("<form method=post action=/order><button>Buy</button></form>"))
     shop.site.add("/login", Reply("Sign in", 401))
     outcome = await as_buyer("/cart", session=shop.session(is_live=True), steps=[click("button")], output="pdf")
-    assert (cause(outcome), shop.specs, outcome.acted) == (REQUIRED, 1, True)
+    assert (cause(outcome), shop.orders, outcome.acted) == (REQUIRED, 1, True)
 
 
 async def test_a_download_is_never_the_login_page(as_buyer, shop):

@@ -260,7 +260,7 @@ async def test_a_stopped_job_ends_with_the_reason(chromium, site):
     assert (outcome.failure, outcome.closed, chromium.browser.contexts) == (reason, True, [])
 
 
-async def test_a_lapsed_permit_reaches_no_site_and_leaves_no_context(chromium, site):
+async def test_a_lapsed_lease_reaches_no_site_and_leaves_no_context(chromium, site):
     outcome = await run_spec(chromium, build_spec(site, url=site.add("/", "hi"), output="pdf"), build_lease(0))
     assert (outcome.failure.code, outcome.closed) == ("lease_lapsed", True)
     assert (site.connections, chromium.browser.contexts) == (0, [])

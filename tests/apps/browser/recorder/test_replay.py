@@ -228,7 +228,7 @@ async def test_steps_go_between_windows_and_the_output_is_of_the_last(replay, si
     terms = site.add("/terms", coloured(BLUE, "<p>Terms"))
     page = LOG + coloured(
         GREEN,
-        "<button onclick=\"window.popup = open('/login?state=1')\">In</button><a href=/terms target=_blank>T</a>",
+        "<button onclick=\"popup = window.open('/login?state=1')\">In</button><a href=/terms target=_blank>T</a>",
     )
     opening = [viewport(500, 400), on("click", "a"), on("hover", "aria/[role=paragraph]", target=terms)]
     outcome = await replay(
