@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import BigIntegerField, OuterRef, QuerySet
-from django.db.models.functions import Cast
+from django.db.models import OuterRef, QuerySet
 from pydantic import Field
 
 from apps.capacity.evidence import ReportModel
@@ -201,10 +200,10 @@ def get_release_states(releases: Iterable[Release], scopes: list[ClassRegion]) -
     """Return each release's state for each class and region, in a constant number of queries."""
     rows = ClassRelease.objects.values_list("workload_class", "region", "release", "state")
     states = {(class_id, region_id, release_id): state for class_id, region_id, release_id, state in rows}
-    active_id = Cast(Release.objects.active_id(OuterRef("workload_class"), OuterRef("region")), BigIntegerField())
-    routes = list(ClassRoute.objects.values_list("workload_class", "region", active_id))
-    by_id = Release.objects.in_bulk({release_id for _, _, release_id in routes})
-    actives = {(class_id, region_id): by_id.get(release_id) for class_id, region_id, release_id in routes}
+    active_id = Release.objects.active_id(OuterRef(OuterRef("workload_class")), OuterRef(OuterRef("region")))
+    active_rows = Release.objects.filter(pk=active_id)
+    routes = ClassRoute.objects.annotate(active_pk=active_rows.values("pk"), name=active_rows.values("name"))
+    actives = {(row.workload_class_id, row.region_id): Release(pk=row.active_pk, name=row.name) for row in routes}
 
     def get_standing(release: Release, scope: ClassRegion) -> Standing:
         key = scope.workload_class.pk, scope.region.pk

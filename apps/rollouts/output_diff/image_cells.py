@@ -96,23 +96,17 @@ class ReferenceImage:
         # Areas that the image does not cover count as equal: they moved out of view, or the size check reports them.
         moved = self._blurred.copy()
         moved.paste(blurred, (0, -shift))
-        edges = (
-            _get_max_channel_difference(self._blurred, moved)
-            .point(_build_threshold_table(_EDGE_THRESHOLD // strictness))
-            .reduce(CELL_SIZE)
-        )
+        pixel_differences = _get_max_channel_difference(self._blurred, moved)
+        edges = _apply_threshold(pixel_differences, _EDGE_THRESHOLD // strictness).reduce(CELL_SIZE)
         tints = _get_max_channel_difference(self._blurred.reduce(CELL_SIZE), moved.reduce(CELL_SIZE))
-        flags = ImageChops.lighter(
-            edges.point(_build_threshold_table(_EDGE_PIXELS - 1)),
-            tints.point(_build_threshold_table(_TINT_THRESHOLD // strictness)),
-        )
-        return frozenset(
-            (index % self.columns, index // self.columns) for index, flag in enumerate(flags.tobytes()) if flag
-        )
+        has_edges = _apply_threshold(edges, _EDGE_PIXELS - 1)
+        flags = ImageChops.lighter(has_edges, _apply_threshold(tints, _TINT_THRESHOLD // strictness)).tobytes()
+        return frozenset((index % self.columns, index // self.columns) for index, flag in enumerate(flags) if flag)
 
 
-def _build_threshold_table(level: int) -> list[int]:
-    return [0] * (level + 1) + [255] * (255 - level)
+def _apply_threshold(image: Image.Image, level: int) -> Image.Image:
+    """Return the image with pixels above the level white, and the rest black."""
+    return image.point([0] * (level + 1) + [255] * (255 - level))
 
 
 def _get_max_channel_difference(one: Image.Image, other: Image.Image) -> Image.Image:

@@ -106,9 +106,8 @@ class ImageComparison:
         )
         differs = variation.is_beyond_chance(self._faults, by_chance, _TOLERATED_CELLS)
         shares, varies = [self._get_area_share(faults) for faults in self._faults], self._get_area_share(self._mask)
-        factor = image_cells.get_reduction_factor(
-            min((image.size for image in self.baseline), key=lambda size: size[1])
-        )
+        shortest = min(self.baseline, key=lambda image: image.size[1])
+        factor = image_cells.get_reduction_factor(shortest.size)
         note = f" (compared at 1/{factor} of its size)" if factor > 1 else ""
         if varies > _MAX_VARYING_SHARE and not differs:
             summary = f"Nothing can be told: {varies:.0%} of the picture varies between baseline runs{note}."

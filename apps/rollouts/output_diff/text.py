@@ -36,9 +36,8 @@ def compare_words(baseline: Sequence[Counter[str]], candidate: Sequence[Counter[
     faults = [find_missing_words(baseline, run) for run in candidate]
     if all(run == baseline[0] for run in baseline):
         faults = [fault | set(run - baseline[0]) for fault, run in zip(faults, candidate, strict=True)]
-    differs = is_beyond_chance(faults, count_leave_one_out_faults(baseline, find_missing_words), floor) or (
-        min(totals) > _COMMON_WORDS and sum(not run for run in candidate) > 1
-    )
+    is_emptied = min(totals) > _COMMON_WORDS and sum(not run for run in candidate) > 1
+    differs = is_emptied or is_beyond_chance(faults, count_leave_one_out_faults(baseline, find_missing_words), floor)
     summary = (
         f"Words that differ: {max(map(len, faults)):,}, against {len(constant):,} that every baseline run has "
         f"and {len(varying):,} that vary{note}."

@@ -23,15 +23,12 @@ class AspectResult:
 
 
 def compare_by_count(aspect: str, wrong: Sequence[bool], description: str) -> AspectResult:
-    return AspectResult(
-        aspect,
-        sum(wrong) >= MIN_DIFFERING_RUNS,
-        f"{description} in {sum(wrong)} of {len(wrong)} candidate runs.",
-        wrong,
-    )
+    summary = f"{description} in {sum(wrong)} of {len(wrong)} candidate runs."
+    return AspectResult(aspect, sum(wrong) >= MIN_DIFFERING_RUNS, summary, wrong)
 
 
 def find_outliers(baseline: Sequence[float], candidate: Sequence[float], floor: float) -> list[bool]:
+    """Return, for each candidate run, whether it is well outside the baseline's range, by at least `floor`."""
     low, high = min(baseline), max(baseline)
     slack = floor + _RANGE_MULTIPLIER * (high - low)
     return [not low - slack <= figure <= high + slack for figure in candidate]

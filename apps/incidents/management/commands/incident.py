@@ -48,9 +48,8 @@ class Command(ReportCommand):
             self._list(is_all=options.get("all", False))
             return
         if action == "open":
-            row = services.declare(
-                actor, services.get_scope_by_name(options["class"], options["host"]), options["reason"]
-            )
+            scope = services.get_scope_by_name(options["class"], options["host"])
+            row = services.declare(actor, scope, options["reason"])
         else:
             row = get_by_id(schemas.get_incidents(), options["id"])
         match action:
