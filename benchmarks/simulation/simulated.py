@@ -132,7 +132,7 @@ class SimulatedHost:
                     await self._look.wait()
 
     def _claim(self) -> Claim | None:
-        return claims.claim_job(self._group, is_crowded=self._look.is_polling)
+        return claims.claim_job(self._group, is_polling=self._look.is_polling)
 
     async def _attempt(self, claim: Claim) -> None:
         await asyncio.sleep(JOB_S * random.uniform(0.5, 1.5))

@@ -39,7 +39,7 @@ def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> 
             sessions.check_in(claim.session, outcome.session, uncertain=outcome.session_uncertain)
         elif outcome.session_uncertain:
             sessions.mark_uncertain(claim.session.key)
-    if lease.job.identity and claim.order.login:
+    if lease.job.identity and claim.spec.login:
         verdict = {"is_accepted": outcome.logged_in, "is_refused": outcome.login_failed}
         sessions.record_login_result(lease.job.identity, lease.job_id, lease.attempt.started_at, **verdict)
     if lease.job.identity and failure and failure.code == "timeout" and not lease.job.trial_host_id:
@@ -70,7 +70,7 @@ def record_login_attempt(claim: Claim) -> bool:
 
 
 def _may_have_acted(claim: Claim, outcome: AttemptOutcome) -> bool:
-    bundle = claim.order.bundle
+    bundle = claim.spec.bundle
     return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and job_parsing.can_act(bundle))
 
 

@@ -36,7 +36,7 @@ class Claim:
 
     lease: Lease
     """Its attempt and job are loaded."""
-    order: AttemptSpec
+    spec: AttemptSpec
     session: CheckedOutSession | None
     warnings: list[JobWarning]
     valid_until: float

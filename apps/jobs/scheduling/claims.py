@@ -43,24 +43,27 @@ class StartTooSoon(Exception):
         self.wait_s = wait_s
 
 
-def claim_job(group: Group, *, is_crowded: bool = False) -> Claim | None:
-    """Start an attempt in the group, if the host's next slot goes to that group. `group.host` must be loaded."""
+def claim_job(group: Group, *, is_polling: bool = False) -> Claim | None:
+    """Start an attempt in the group, if the host's next slot goes to that group. `group.host` must be loaded.
+
+    Pass `is_polling` while the hosts poll for jobs instead of listening for notifications.
+    """
     job_queue = claimable.for_region(group.host.region_id, lacks_sandbox=group.sandboxed is False)
-    return _claim_from(job_queue, group, is_crowded=is_crowded)
+    return _claim_from(job_queue, group, is_polling=is_polling)
 
 
 def claim_trial_job(group: Group) -> Claim | None:
     """Start one of the host's trial jobs. These ignore pauses and ceilings, but not a shortage on the host."""
-    return _claim_from(claimable.for_trials(group.host_id, group.reservation_id), group, is_crowded=False)
+    return _claim_from(claimable.for_trials(group.host_id, group.reservation_id), group, is_polling=False)
 
 
-def _claim_from(job_queue: JobQueue, group: Group, *, is_crowded: bool) -> Claim | None:
+def _claim_from(job_queue: JobQueue, group: Group, *, is_polling: bool) -> Claim | None:
     while waiting_since := job_queue.get_waiting_since():
         try:
             # No exception may leave the transaction: a rollback makes psycopg forget its prepared statements.
             with transaction.atomic():
                 try:
-                    return _claim_one(job_queue, group, waiting_since, is_crowded=is_crowded)
+                    return _claim_one(job_queue, group, waiting_since, is_polling=is_polling)
                 except _StaleSnapshot:
                     continue
                 except StartTooSoon as too_soon:
@@ -113,7 +116,7 @@ def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassR
 
 
 def _claim_one(
-    job_queue: JobQueue, group: Group, waiting_since: Mapping[int, datetime], *, is_crowded: bool
+    job_queue: JobQueue, group: Group, waiting_since: Mapping[int, datetime], *, is_polling: bool
 ) -> Claim | None:
     began_at, is_trial = time.monotonic(), job_queue.is_trial
     host, now = _lock_host(group)
@@ -121,7 +124,7 @@ def _claim_one(
         return None
     # Many hosts see each job, and all but the first can stop here. The row lock briefly hides a job that this host may
     # not take after all, which is harmless only while the other hosts poll.
-    if is_crowded and not any(map(job_queue.lock_next, waiting_since)):
+    if is_polling and not any(map(job_queue.lock_next, waiting_since)):
         return None
     running, available = _load_groups(group)
     limits = ClaimLimits(host, group, limits_in_force.load(host.region_id), is_trial)

@@ -181,16 +181,16 @@ class Worker:
         if self._group.reservation_id:
             return claims.claim_trial_job(self._group)
         trial = claims.claim_trial_job(self._group) if self._may_have_trial or self._is_in_incident else None
-        return trial or claims.claim_job(self._group, is_crowded=self._wakeup.is_polling)
+        return trial or claims.claim_job(self._group, is_polling=self._wakeup.is_polling)
 
     async def _run_attempt(self, chromium: Chromium, claim: Claim, lease: LocalLease) -> None:
         logs.set_task_fields(job=claim.lease.job_id, context=claim.lease.pk)
-        if claim.order.function:
+        if claim.spec.function:
             self._function_marker = self._function_marker or function_marker.open_marker(Path(self._group.folder))
             function_marker.set_marker(self._function_marker, claim.lease.pk)
         reporter = AttemptReporter(claim, lease, self._database)
         record_login = partial(self._record_login_attempt, claim, lease)
-        spec = replace(claim.order, before_login=record_login, before_close=reporter.start_storing)
+        spec = replace(claim.spec, before_login=record_login, before_close=reporter.start_storing)
         outcome = await run_attempt(chromium, spec, lease, self._context_pool)
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
         # Drain before the report queues the job again, or the same browser could claim its next attempt too.

@@ -50,6 +50,6 @@ class MemoryRelease:
 
 
 def _get_input_bytes(claim: Claim) -> int:
-    bundle = claim.order.bundle
+    bundle = claim.spec.bundle
     files = [bundle.html, *bundle.assets.values()] if bundle else []
     return len(claim.lease.job.input.encrypted_work) + sum(map(len, files))

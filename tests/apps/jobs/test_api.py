@@ -106,17 +106,17 @@ def test_multipart_keeps_the_documents_bytes_and_the_assets_folders(api, group):
     parts = [("job", "", b'{"output": "pdf"}'), ("html", "a.html", document), ("assets", "css/é a.css", b"p{}")]
     parts += [("img/logo.png", "logo.png", b"logo"), ("class", "", b"default"), ("assets", "empty.js", b"")]
     assert api.post("/api/v1/jobs", **multipart(*parts)).status_code == 202
-    order = claim_job(group).order
-    assert (order.work.output.type, order.bundle.html) == ("pdf", document)
-    assert order.bundle.assets == {"css/é a.css": b"p{}", "img/logo.png": b"logo", "empty.js": b""}
+    spec = claim_job(group).spec
+    assert (spec.work.output.type, spec.bundle.html) == ("pdf", document)
+    assert spec.bundle.assets == {"css/é a.css": b"p{}", "img/logo.png": b"logo", "empty.js": b""}
 
 
 def test_a_text_part_keeps_a_documents_bytes_and_reads_numbers(api, group):
     document = "<meta charset=windows-1252>é".encode("cp1252")
     parts = [("html", "", document), ("timeout_s", "", b"7"), ("output", "", b"pdf"), ("wait_for", "", "#é".encode())]
     assert api.post("/api/v1/jobs", **multipart(*parts)).status_code == 202
-    order = claim_job(group).order
-    assert (order.bundle.html, order.timeout_s, order.work.wait_for.selector) == (document, 7, "#é")
+    spec = claim_job(group).spec
+    assert (spec.bundle.html, spec.timeout_s, spec.work.wait_for.selector) == (document, 7, "#é")
 
 
 def test_a_jobs_input_reads_back_without_its_credentials(api):

@@ -54,7 +54,7 @@ def stored(admin, host, settings):
 
 
 def assert_readable(host):
-    visit, document = (claim_job(add_group(host)).order for _ in range(2))
+    visit, document = (claim_job(add_group(host)).spec for _ in range(2))
     assert (visit.work.url, visit.work.headers) == (VISIT["url"], VISIT["headers"])
     assert document.bundle.html == DOCUMENT["html"].encode()
     assert document.bundle.assets == {f"{PRIVATE}.css": PRIVATE.encode()}

@@ -27,7 +27,7 @@ def test_the_file_itself_is_posted_and_reaches_a_worker(admin, group):
     shown = api.call("GET", f"jobs/{job['id']}/input").json()
     assert shown["recording"]["steps"][2]["value"] == "***"
     assert JobInput.objects.get().acts
-    assert claim_job(group).order.work.recording.steps[2].value == TYPED
+    assert claim_job(group).spec.work.recording.steps[2].value == TYPED
 
 
 def test_its_urls_and_secrets_are_checked_at_admission(admin, host, site):

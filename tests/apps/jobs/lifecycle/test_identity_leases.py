@@ -78,10 +78,10 @@ def test_the_database_refuses_a_second_lease_on_an_identity(group, shop):
 
 def test_the_session_is_encrypted_and_passed_to_the_next_job_after_a_failure_too(group, shop):
     first = next_job(group)
-    assert first.order.session == {}
+    assert first.spec.session == {}
     finish(first, session=storage("rotated"), failure=TIMEOUT)
     assert b"rotated" not in bytes(StoredSession.objects.get().sealed)
-    assert next_job(group).order.session == storage("rotated")
+    assert next_job(group).spec.session == storage("rotated")
     assert Identity.objects.get().overruns == 1
 
 
@@ -91,14 +91,14 @@ def test_a_class_that_discards_storage_starts_each_job_from_the_import(group, sh
     sessions.replace(first.session.key, storage("imported"))
     finish(first)
     finish(next_job(group), session=storage("changed"))
-    assert next_job(group).order.session == storage("imported")
+    assert next_job(group).spec.session == storage("imported")
 
 
 def test_an_import_during_a_job_wins(group, shop):
     running = next_job(group)
     sessions.replace(running.session.key, storage("imported"))
     finish(running, session=storage("older"))
-    assert next_job(group).order.session == storage("imported")
+    assert next_job(group).spec.session == storage("imported")
 
 
 def test_a_fenced_job_leaves_the_last_session_marked_uncertain(group, shop):
@@ -108,7 +108,7 @@ def test_a_fenced_job_leaves_the_last_session_marked_uncertain(group, shop):
     Lease.objects.update(expires_at=Now())
     attempt_finish.fence_expired_leases()
     following = claim_job(group)
-    assert (following.order.session, Identity.objects.get().overruns) == (storage("good"), 1)
+    assert (following.spec.session, Identity.objects.get().overruns) == (storage("good"), 1)
     assert [warning["code"] for warning in finish(following, session=storage("new")).warnings] == ["session_uncertain"]
     assert StoredSession.objects.get().state == "saved"
 
@@ -121,7 +121,7 @@ def test_another_region_is_a_new_session_and_a_copied_one_does_not_open_there(gr
     finish(next_job(group, workload_class="both"), session=storage("local"))
 
     moved = next_job(abroad, workload_class="both", region="eu")
-    assert moved.order.session == {}
+    assert moved.spec.session == {}
     assert [warning["code"] for warning in finish(moved, session=storage("eu")).warnings] == ["new_session"]
 
     StoredSession.objects.filter(region=eu).update(sealed=StoredSession.objects.exclude(region=eu).get().sealed)

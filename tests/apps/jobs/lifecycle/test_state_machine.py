@@ -96,7 +96,7 @@ class Jobs(RuleBasedStateMachine):
         claimed = pick(self.claims[::-1][:5], which)
         lease = claimed.lease
         written = attempt_finish.finish(
-            claimed, AttemptOutcome(failure=failure, closed=closed, acted=claimed.order.work.acts), []
+            claimed, AttemptOutcome(failure=failure, closed=closed, acted=claimed.spec.work.acts), []
         )
         assert written == (lease.pk in self.live - self.lapsed)
         if written:

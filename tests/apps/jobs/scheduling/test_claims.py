@@ -61,9 +61,9 @@ def test_a_group_keeps_its_own_limit(admin):
 
 
 @pytest.mark.django_db(transaction=True)
-@pytest.mark.parametrize("is_crowded", [False, True])
-def test_groups_that_race_keep_each_hosts_limit_and_share_no_job(host, is_crowded):
-    one = partial(claim_job, is_crowded=is_crowded)
+@pytest.mark.parametrize("is_polling", [False, True])
+def test_groups_that_race_keep_each_hosts_limit_and_share_no_job(host, is_polling):
+    one = partial(claim_job, is_polling=is_polling)
     racers = [add_group(member) for member in (host, add_host("two")) for _ in range(4)]
     for _ in range(20):
         submit()
@@ -76,9 +76,9 @@ def test_a_claim_binds_the_assignment_and_carries_the_whole_job(group):
     Profile.objects.update(locale="es-ES")
     submit(html="<p>é", assets={"a.css": "cHt9"}, timeout_s=7)
     claimed = claim_job(group)
-    order, attempt = claimed.order, Attempt.objects.get()
-    assert (order.bundle.html, order.bundle.assets) == ("<p>é".encode(), {"a.css": b"p{}"})
-    assert (order.timeout_s, order.device.locale, order.session) == (7, "es-ES", None)
+    spec, attempt = claimed.spec, Attempt.objects.get()
+    assert (spec.bundle.html, spec.bundle.assets) == ("<p>é".encode(), {"a.css": b"p{}"})
+    assert (spec.timeout_s, spec.device.locale, spec.session) == (7, "es-ES", None)
     assert attempt.assignment.pop("device")["locale"] == "es-ES"
     assert attempt.assignment == {
         "profile": "default",
@@ -210,7 +210,7 @@ def test_a_job_stays_in_its_region(group):
     abroad = add_group(add_host("eu-1", region="eu"))
     submit("both", region="eu")
     assert claim_job(group) is None
-    assert claim_job(abroad).order.route.name == "eu"
+    assert claim_job(abroad).spec.route.name == "eu"
 
 
 def test_a_revoked_approval_stops_queued_jobs_and_the_next_class_still_runs(admin, group):

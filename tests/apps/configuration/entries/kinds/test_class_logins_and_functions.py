@@ -68,7 +68,7 @@ def test_python_shares_a_browser_with_no_other_class(admin, owner, host):
     shared, own = add_group(host), add_group(host, "class:reports")
     claims = [claim_job(own), claim_job(shared), claim_job(own), claim_job(shared)]
     assert claims[2:] == [None, None]
-    assert (claims[0].order.function, claims[1].lease.job) == ("reports:run", other)
+    assert (claims[0].spec.function, claims[1].lease.job) == ("reports:run", other)
 
 
 def test_a_job_does_not_run_as_something_else_when_the_function_has_changed(admin, owner, host):
@@ -108,7 +108,7 @@ def test_after_a_failed_login_no_job_tries_until_a_person_acts(owner, host, mend
     first, second = (submit("reports", identity="shop") for _ in range(2))
     group = add_group(host)
     claimed = claim_job(group)
-    assert claimed.order.is_session_in_doubt
+    assert claimed.spec.is_session_in_doubt
     assert finish(claimed, failure=FAILED, login_failed=True).error_code == "login_required"
 
     assert claim_job(group) is None
@@ -122,7 +122,7 @@ def test_after_a_failed_login_no_job_tries_until_a_person_acts(owner, host, mend
     else:
         assert Api(owner).call("POST", "identities/shop/allow-login").status_code == 204
     submit("reports", identity="shop")
-    assert claim_job(group).order.login
+    assert claim_job(group).spec.login
 
 
 def test_two_logins_without_an_answer_stop_the_third_and_an_accepted_one_clears_the_count(owner, host):
