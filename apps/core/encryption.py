@@ -35,6 +35,12 @@ def decrypt(encrypted: Binary, place: str) -> str:
     return _decrypt(_system_ciphers(), encrypted, place).decode()
 
 
+def reencrypt(encrypted: Binary, place: str) -> bytes:
+    """Return the same content, encrypted with the system's newest key."""
+    ciphers = _system_ciphers()
+    return _encrypt(ciphers[0], _decrypt(ciphers, encrypted, place), place)
+
+
 class DataKey:
     """A random key for one record, which is stored beside it, encrypted with the system's key.
 

@@ -1,12 +1,11 @@
 """Encrypting the data keys of job inputs with the system's newest key, while jobs are being submitted."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from uuid import UUID
 
 from django.db import transaction
 
-from apps.core.encryption import CannotDecrypt
+from apps.core.key_rotation import compute_ciphertexts, iter_id_batches
 from apps.jobs import inputs
 from apps.jobs.models import JobInput
 from apps.policies.models import WorkloadClass
@@ -24,7 +23,7 @@ def rewrap_all() -> RewrapCounts:
     """Rewrap the key of every stored input. Call it once the new key is first, outside a transaction."""
     _wait_for_submissions()
     counts = RewrapCounts()
-    for job_ids in _iter_batches():
+    for job_ids in iter_id_batches(JobInput.objects.all(), BATCH_SIZE):
         # Retention deletes inputs in another order, so to wait for one row while holding others could deadlock.
         for locked in _rewrap(job_ids, counts, skip_locked=True):
             _rewrap([locked], counts, skip_locked=False)
@@ -38,25 +37,14 @@ def _wait_for_submissions() -> None:
             WorkloadClass.objects.select_for_update().filter(pk=pk).exists()
 
 
-def _iter_batches() -> Iterator[list[UUID]]:
-    remaining = all_ids = JobInput.objects.order_by("pk").values_list("pk", flat=True)
-    while job_ids := list(remaining[:BATCH_SIZE]):
-        yield job_ids
-        remaining = all_ids.filter(pk__gt=job_ids[-1])
-
-
 @transaction.atomic
 def _rewrap(job_ids: list[UUID], counts: RewrapCounts, *, skip_locked: bool) -> set[UUID]:
     """Rewrap the keys of these jobs' inputs, and return the ids that were skipped."""
     rows = JobInput.objects.select_for_update(no_key=True, skip_locked=skip_locked).filter(pk__in=job_ids)
-    skipped, rewrapped = set(job_ids), []
-    for row in rows.only("wrapped_key"):
-        skipped.remove(row.pk)
-        try:
-            rewrapped.append(JobInput(job_id=row.pk, wrapped_key=row.key.wrap(inputs.KEY)))
-        except CannotDecrypt:
-            counts.undecryptable += 1
+    keys, undecryptable = compute_ciphertexts(rows.only("pk"), "wrapped_key", inputs.KEY)
+    rewrapped = [JobInput(job_id=job_id, wrapped_key=key) for job_id, key in keys.items()]
     # Faster than bulk_update. The rows are locked, so each one conflicts and only its key is written.
     JobInput.objects.bulk_create(rewrapped, update_conflicts=True, unique_fields=["job"], update_fields=["wrapped_key"])
     counts.count += len(rewrapped)
-    return skipped
+    counts.undecryptable += len(undecryptable)
+    return set(job_ids) - keys.keys() - {row.pk for row in undecryptable}
