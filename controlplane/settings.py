@@ -175,7 +175,7 @@ REST_FRAMEWORK = {
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.api.parsers.SingleFormatNegotiation",
     "DEFAULT_PARSER_CLASSES": ["apps.api.parsers.JsonParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_FILTER_BACKENDS": ["apps.api.pagination.StrictFilterBackend"],
+    "DEFAULT_FILTER_BACKENDS": ["apps.api.filters.StrictFilterBackend"],
     "DEFAULT_PAGINATION_CLASS": "apps.api.pagination.ListPagination",
     "DEFAULT_SCHEMA_CLASS": "apps.api.openapi.SchemaWithProblems",
     "DEFAULT_METADATA_CLASS": None,

@@ -1,6 +1,13 @@
 """Query filters and URL lookup patterns that several resources share."""
 
+from typing import Any
+
 import django_filters as filters
+from django.db.models import QuerySet
+from django_filters.rest_framework import DjangoFilterBackend
+from rest_framework.request import Request
+
+from apps.core.errors import Invalid
 
 NAME_REGEX = "[^/]+"
 """DRF's default lookup pattern stops at a dot, which names may contain."""
@@ -20,3 +27,15 @@ class ClassFilters(filters.FilterSet):
 class ClassRegionReleaseFilters(ClassFilters):
     region = filters.CharFilter("region__name")
     release = filters.CharFilter("release__name")
+
+
+class StrictFilterBackend(DjangoFilterBackend):
+    """Reject unknown query parameters. Ignoring a misspelt filter would return every row."""
+
+    def filter_queryset(self, request: Request, queryset: QuerySet, view: Any) -> Any:
+        filterset = self.get_filterset_class(view, queryset)
+        known = [*(filterset.base_filters if filterset else ()), "cursor", "limit"]
+        for name in request.query_params:
+            if name not in known:
+                raise Invalid(f"Unknown parameter. This list takes: {', '.join(known)}.", name[:100])
+        return super().filter_queryset(request, queryset, view)

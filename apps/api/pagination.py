@@ -5,7 +5,6 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db import DataError
 from django.db.models import QuerySet
-from django_filters.rest_framework import DjangoFilterBackend
 from rest_framework import exceptions
 from rest_framework.pagination import CursorPagination
 from rest_framework.request import Request
@@ -42,15 +41,3 @@ class ListPagination(CursorPagination):
     def get_paginated_response_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
         next_url = {"type": ["string", "null"], "format": "uri"}
         return {"type": "object", "required": ["results", "next"], "properties": {"results": schema, "next": next_url}}
-
-
-class StrictFilterBackend(DjangoFilterBackend):
-    """Reject unknown query parameters. Ignoring a misspelt filter would return every row."""
-
-    def filter_queryset(self, request: Request, queryset: QuerySet, view: Any) -> Any:
-        filterset = self.get_filterset_class(view, queryset)
-        known = [*(filterset.base_filters if filterset else ()), "cursor", "limit"]
-        for name in request.query_params:
-            if name not in known:
-                raise Invalid(f"Unknown parameter. This list takes: {', '.join(known)}.", name[:100])
-        return super().filter_queryset(request, queryset, view)

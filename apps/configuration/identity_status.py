@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from apps.identities.models import Identity, Secret, StoredSession
-from apps.jobs.models import JobState, Lease
+from apps.jobs.models import Lease
 
 RECENT_ATTEMPTS = 100
 
@@ -38,7 +38,7 @@ def get_status(identity: Identity) -> IdentityStatus:
         overruns=identity.overruns,
         needs_login=identity.needs_login,
         holder=identity.leases.filter(ended_at=None).select_related("attempt", "group__host").first(),
-        waiting_jobs=identity.jobs.filter(state=JobState.QUEUED).count(),
+        waiting_jobs=identity.jobs.queued().count(),
         recent_attempts=len(timings),
         wait=_summarize([timing["identity_wait"] for timing in timings if "identity_wait" in timing]),
         hold=_summarize([timing["identity_hold"] for timing in timings if "identity_hold" in timing]),

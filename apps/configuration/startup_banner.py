@@ -10,7 +10,7 @@ from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import DEFAULT_CLASS, Upload
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import ArtifactPurpose, Job, JobState
+from apps.jobs.models import ArtifactPurpose, Job
 from apps.jobs.trials.services import BUNDLED_JOB
 from apps.policies import permissions
 from apps.policies.models import WorkloadClass
@@ -26,7 +26,7 @@ def _get_admin() -> User:
 
 def run_sample_job() -> bytes:
     """Submit the bundled sample page as an ordinary job, and return its PNG."""
-    backlog = Job.objects.filter(state=JobState.QUEUED).exists()
+    backlog = Job.objects.queued().exists()
     job = admission.submit(_get_admin(), Upload(BUNDLED_JOB))
     if not waiters.wait_for_end(job, _TIMEOUT_WITH_BACKLOG_S if backlog else _TIMEOUT_S):
         job_transitions.cancel(_get_admin(), job)

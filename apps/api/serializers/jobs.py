@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from django.db.models import OuterRef, Prefetch, QuerySet, Subquery
+from django.db.models import OuterRef, Prefetch, Subquery
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -11,7 +11,7 @@ from rest_framework.reverse import reverse
 
 from apps.core.failures import ErrorKind
 from apps.jobs import permissions as job_permissions
-from apps.jobs.models import Artifact, Attempt, Job
+from apps.jobs.models import Artifact, Attempt, Job, JobQuerySet
 from apps.jobs.queue import wait_reasons
 
 
@@ -98,7 +98,7 @@ class JobSummarySerializer(serializers.ModelSerializer):
         ]
 
     @staticmethod
-    def get_queryset() -> QuerySet[Job]:
+    def get_queryset() -> JobQuerySet:
         attempts = Prefetch("attempts", Attempt.objects.select_related("host", "release"), "all_attempts")
         related = ("workload_class", "region", "profile", "identity", "submitter", "recurring_job")
         large_columns = ("workload_class__representative", "recurring_job__job", "recurring_job__last_outcomes")

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 from uuid import UUID
 
-from django.db.models import Q
 from django.http import JsonResponse
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
@@ -129,9 +128,5 @@ class BulkRetryView(APIView):
             raise Invalid("Give `ids`, or `class` with its `code` and `since`.")
         workload_class = get_by_name(WorkloadClass.objects.all(), choice.class_, "class")
         since = None if choice.since is None else manual_retry.parse_duration(choice.since, "since")
-        jobs = manual_retry.get_retryable_jobs(get_user(self.request), workload_class, choice.code, since)
-        if choice.after:
-            if not (at := Job.objects.filter(pk=choice.after).values_list("created_at", flat=True).first()):
-                raise Invalid("There is no such job.", "after")
-            jobs = jobs.filter(Q(created_at__gt=at) | Q(created_at=at, pk__gt=choice.after))
+        jobs = manual_retry.get_retryable_jobs(get_user(self.request), workload_class, choice.code, since, choice.after)
         return list(jobs.values_list("pk", flat=True)[: batches.MAX_JOBS + 1])

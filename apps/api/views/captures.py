@@ -23,7 +23,6 @@ from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import with_output
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import Job
 
 
 class CaptureView(APIView):
@@ -43,7 +42,7 @@ class CaptureView(APIView):
         return DeferredResponse(job, math.inf, job_selectors.get_job_with_output, build_response, on_disconnect=cancel)
 
 
-def _build_response(cancel: Callable[[], None] | None, job: Job) -> HttpResponseBase:
+def _build_response(cancel: Callable[[], None] | None, job: "job_selectors.JobWithOutput") -> HttpResponseBase:
     if not job.has_ended:
         if cancel:
             cancel()
@@ -54,8 +53,8 @@ def _build_response(cancel: Callable[[], None] | None, job: Job) -> HttpResponse
         response = problems.problem_response(
             status, error["code"], error["message"], job=job.pk, kind=error["kind"], step=error["step"]
         )
-    elif output := vars(job)["output"]:
-        response = downloads.build_response(output)
+    elif job.output:
+        response = downloads.build_response(job.output)
     else:
         raise NotFound("The class's retention has removed the job's output.")
     response["Loadline-Job"] = str(job.pk)

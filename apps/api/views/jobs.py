@@ -100,7 +100,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     ordering = ["-created_at", "id"]
 
     def get_queryset(self) -> QuerySet[Job]:
-        return JobSummarySerializer.get_queryset().filter(trial_host=None)
+        return JobSummarySerializer.get_queryset().without_trials()
 
     def _get_job(self) -> Job:
         return get_object_or_404(Job.objects.defer("result"), pk=self.kwargs["pk"])

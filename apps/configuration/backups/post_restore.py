@@ -56,9 +56,9 @@ class CleanupResult:
 
 def clean_up(actor: User, *, takes_over: bool) -> CleanupResult:
     last_event = Event.objects.aggregate(last=Max("pk", default=0))["last"]
-    queued = Job.objects.filter(state=JobState.QUEUED)
+    queued = Job.objects.queued()
     unknown = Job.objects.filter(error_code=_MAY_HAVE_RUN.code)
-    result = CleanupResult(running_jobs=Job.objects.filter(state=JobState.RUNNING, trial_host=None).count())
+    result = CleanupResult(running_jobs=Job.objects.without_trials().filter(state=JobState.RUNNING).count())
     unknown_before = unknown.count()
     _stop_old_fleet()
     for job_id in queued.exclude(trial_host=None).values_list("pk", flat=True):

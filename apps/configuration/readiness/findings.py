@@ -14,7 +14,6 @@ from apps.core.auth import accounts
 from apps.core.errors import Refusal
 from apps.core.states import Colour, State
 from apps.jobs.admission import parsing as job_parsing
-from apps.jobs.models import Job
 from apps.jobs.trials.services import BUNDLED_JOB
 from apps.policies import permissions, profile_approvals, sso_users
 from apps.policies.models import ClassRoute, ProfileApproval, Release, WorkloadClass
@@ -146,7 +145,7 @@ def load_classes() -> tuple[list[CheckedClass], WorkloadClass | None]:
         if class_route.active_id:
             classes[row.pk].active_releases[class_route.region_id] = releases[class_route.active_id]
     default = next(checked.row for checked in classes.values() if checked.row.name == job_parsing.DEFAULT_CLASS)
-    recent = Job.objects.filter(workload_class=default, trial_host=None, created_at__gt=Now() - IN_USE_WITHIN)
+    recent = default.jobs.without_trials().filter(created_at__gt=Now() - IN_USE_WITHIN)
     is_in_use = bool(recent.order_by("-created_at").values("pk")[IN_USE_JOBS - 1 : IN_USE_JOBS])
     # The built-in class cannot be deleted, and would keep a system that never uses it from being ready.
     if len(classes) > 1 and default.representative == BUNDLED_JOB and not is_in_use:

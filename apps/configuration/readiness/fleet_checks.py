@@ -73,7 +73,7 @@ def _get_scope(row: Limit | Measurement) -> _Scope:
 def _load_hosts() -> list[_HostRow]:
     breaches = Breach.objects.filter(host=OuterRef("pk"), ended_at=None)
     rows = Host.objects.exclude(mode=Mode.RETIRED).annotate(
-        is_live=Exists(hosts.live().filter(pk=OuterRef("pk"))),
+        is_live=hosts.IS_LIVE,
         release_ids=ArraySubquery(Release.objects.filter(hosts=OuterRef("pk")).values("pk")),
         breached_ids=ArraySubquery(breaches.values("workload_class")),
     )

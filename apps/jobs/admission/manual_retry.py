@@ -8,7 +8,7 @@ from uuid import UUID
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.functions import Now
 
 from apps.core.errors import ConfirmationRequired, Conflict, DestinationDenied, Invalid, NotFound, Refusal, TooLarge
@@ -111,7 +111,7 @@ def parse_duration(text: str, *place: str) -> timedelta:
 
 
 def get_retryable_jobs(
-    actor: User, workload_class: WorkloadClass, code: str | None, since: timedelta | None
+    actor: User, workload_class: WorkloadClass, code: str | None, since: timedelta | None, after: UUID | None = None
 ) -> QuerySet[Job]:
     """Return the class's failed and expired jobs that have no retry, oldest first. A submitter gets only their own."""
     jobs = workload_class.jobs.filter(~Exists(Job.objects.filter(retry_of=OuterRef("pk"))))
@@ -127,4 +127,8 @@ def get_retryable_jobs(
         jobs = jobs.filter(error_code=code)
     if since is not None:
         jobs = jobs.filter(finished_at__gte=Now() - since)
+    if after is not None:  # the last job of the previous page
+        if not (created_at := Job.objects.filter(pk=after).values_list("created_at", flat=True).first()):
+            raise Invalid("There is no such job.", "after")
+        jobs = jobs.filter(Q(created_at__gt=created_at) | Q(created_at=created_at, pk__gt=after))
     return jobs.order_by("created_at", "pk")
