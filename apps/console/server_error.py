@@ -10,7 +10,7 @@ from apps.core.db.outages import UNAVAILABLE
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
-    """Answer 503 with the reason while the database is unavailable, and Django's 500 page for anything else."""
+    """Respond with 503 and the reason while the database is unavailable, and Django's 500 page for anything else."""
     error = sys.exception()
     if not isinstance(error, UNAVAILABLE):
         return defaults.server_error(request)

@@ -53,14 +53,14 @@ class FlowState(TypedDict):
     redirect_uri: str
 
 
-class BadProviderResponse(Refusal):
+class BadResponse(Refusal):
     status = 502
 
 
 def build_refusal(error: object) -> Refusal:
     """Return the refusal for an OAuth error code. The provider's own text is untrusted, and never shown."""
     code = error if isinstance(error, str) and re.fullmatch("[a-z_]{1,40}", error) else "unknown"
-    kind = Forbidden if code in ("access_denied", "invalid_grant") else BadProviderResponse
+    kind = Forbidden if code in ("access_denied", "invalid_grant") else BadResponse
     return kind(_ERROR_MESSAGES.get(code, f"The provider refused, with the error “{code}”."))
 
 
@@ -68,12 +68,8 @@ def start_flow(provider: OidcProvider, redirect_uri: str) -> tuple[str, FlowStat
     """Return the authorisation URL to redirect to, and the state to keep until the callback."""
     with _translate_errors(provider):
         request = _build_client(provider).create_authorization_url(redirect_uri)
-    flow = FlowState(
-        state=request["state"],
-        nonce=request["nonce"],
-        code_verifier=request["code_verifier"],
-        redirect_uri=redirect_uri,
-    )
+    state, nonce, code_verifier = request["state"], request["nonce"], request["code_verifier"]
+    flow = FlowState(state=state, nonce=nonce, code_verifier=code_verifier, redirect_uri=redirect_uri)
     return request["url"], flow
 
 
@@ -83,12 +79,12 @@ def finish_flow(provider: OidcProvider, flow: FlowState, code: str) -> ProviderC
         client = _build_client(provider)
         token = client.fetch_access_token(flow["redirect_uri"], code=code, code_verifier=flow["code_verifier"])
         if not (claims := client.parse_id_token(token, flow["nonce"], leeway=_CLOCK_SKEW_S)):
-            raise BadProviderResponse("The provider sent no ID token. The client must be one for OpenID Connect.")
+            raise BadResponse("The provider sent no ID token. The client must be one for OpenID Connect.")
         if get_groups(claims, provider.groups_claim) is None and client.server_metadata.get("userinfo_endpoint"):
             # Given the ID token's claims, Authlib checks that the response is about the same subject.
             claims = {**client.userinfo(token={**token, "userinfo": claims}), **claims}
     if not (isinstance(subject := claims["sub"], str) and 0 < len(subject) <= 255 and subject.isprintable()):
-        raise BadProviderResponse(f"The provider's ID token {_INVALID_CLAIM_MESSAGES['sub']}.")
+        raise BadResponse(f"The provider's ID token {_INVALID_CLAIM_MESSAGES['sub']}.")
     if problem := _explain_unreadable_groups(claims, provider.groups_claim):
         logger.warning("A sign-in was refused because the person's groups are unknown. %s", problem)
         raise Forbidden(f"{problem} Your roles and tokens in Loadline have not changed.")
@@ -153,7 +149,7 @@ def _build_client(provider: OidcProvider) -> Any:
     metadata = client.load_server_metadata()
     for name in _ENDPOINTS + ("userinfo_endpoint",) * bool(metadata.get("userinfo_endpoint")):
         if not is_secure_url(metadata.get(name)):
-            raise BadProviderResponse(f"The provider's discovery document has no https:// address for {name}.")
+            raise BadResponse(f"The provider's discovery document has no https:// address for {name}.")
     methods = metadata.get("token_endpoint_auth_methods_supported") or []
     if provider.client_secret and "client_secret_post" in methods and "client_secret_basic" not in methods:
         client.client_kwargs["token_endpoint_auth_method"] = "client_secret_post"
@@ -167,7 +163,7 @@ def _translate_errors(provider: OidcProvider) -> Iterator[None]:
     try:
         yield
     except requests.exceptions.SSLError:
-        raise BadProviderResponse(
+        raise BadResponse(
             f"{prefix} has no certificate that web trusts. REQUESTS_CA_BUNDLE names a private CA."
         ) from None
     except (requests.ConnectionError, requests.Timeout):
@@ -176,20 +172,18 @@ def _translate_errors(provider: OidcProvider) -> Iterator[None]:
         assert error.response is not None
         if (status := error.response.status_code) >= 500:
             raise Unavailable(f"{prefix} fails with {status}. Try again later; a local account still works.") from None
-        raise BadProviderResponse(f"{prefix} answered {status} for {error.response.url}.") from None
+        raise BadResponse(f"{prefix} answered {status} for {error.response.url}.") from None
     except MismatchingIssuerError:
         message = (
             f"{prefix} calls itself otherwise. LOADLINE_OIDC_ISSUER must be the `issuer` in {provider.discovery_url}"
         )
-        raise BadProviderResponse(f"{message}, to the letter.") from None
+        raise BadResponse(f"{message}, to the letter.") from None
     except InvalidIDTokenError as error:
         claim = "exp" if error.error == "expired_token" else getattr(error.__cause__, "claim", None)
         fault = _INVALID_CLAIM_MESSAGES.get(str(claim), f"could not be verified ({error.error})")
-        raise BadProviderResponse(f"The provider's ID token {fault}.") from None
+        raise BadResponse(f"The provider's ID token {fault}.") from None
     except AuthlibBaseError as error:
         raise build_refusal(error.error) from None
     except (requests.RequestException, ValueError, LookupError, TypeError, AttributeError) as error:
         # Authlib does not validate the structure of a response.
-        raise BadProviderResponse(
-            f"{prefix} sent something that is not OpenID Connect ({type(error).__name__})."
-        ) from None
+        raise BadResponse(f"{prefix} sent something that is not OpenID Connect ({type(error).__name__}).") from None

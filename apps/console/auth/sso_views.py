@@ -38,22 +38,15 @@ def get_start_url(next_page: str) -> str:
 @never_cache
 @require_GET
 def start_view(request: HttpRequest) -> HttpResponse:
-    """Redirect to the provider.
-
-    Each flow's state is in its own signed cookie, so an anonymous request stores nothing on the server, and tabs do not
-    conflict.
-    """
+    """Redirect to the provider. Each flow has its own cookie, so the server stores nothing and tabs do not conflict."""
     path, requested_next = reverse("admin:sso_callback"), request.GET.get("next", "")
     redirect_uri = f"{settings.PUBLIC_URL}{path}" if settings.PUBLIC_URL else request.build_absolute_uri(path)
     try:
         url, flow = oidc.start_flow(_get_provider(), redirect_uri)
     except Refusal as refusal:
         return _render_refusal(request, refusal)
-    is_local = (
-        requested_next.startswith("/")
-        and requested_next.isprintable()
-        and url_has_allowed_host_and_scheme(requested_next, None)
-    )
+    is_path = requested_next.startswith("/") and requested_next.isprintable()
+    is_local = is_path and url_has_allowed_host_and_scheme(requested_next, None)
     next_page = requested_next if is_local and len(ascii(requested_next)) <= _MAX_NEXT_URL_LENGTH else ""
     cookie_data = {"flow": flow, "next": next_page, "is_off_site": bool(requested_next) and not is_local}
     response = HttpResponseRedirect(url)
@@ -86,15 +79,14 @@ def _sign_in(request: HttpRequest, state: str) -> HttpResponse:
     if "error" in request.GET:  # checked first, since not every provider returns the state with an error
         raise oidc.build_refusal(request.GET["error"])
     try:
-        cookie_data = signing.loads(
-            request.COOKIES.get(_get_cookie_name(state), ""), salt=_COOKIE_SALT, max_age=FLOW_MAX_AGE
-        )
+        cookie = request.COOKIES.get(_get_cookie_name(state), "")
+        cookie_data = signing.loads(cookie, salt=_COOKIE_SALT, max_age=FLOW_MAX_AGE)
     except signing.BadSignature:
         cookie_data = None
     if not cookie_data or cookie_data["flow"]["state"] != state:
         raise Invalid("This sign-in took over 10 minutes, is finished, or began in another browser. Begin again.")
     if not (code := request.GET.get("code")):
-        raise oidc.BadProviderResponse("The provider sent no code.")
+        raise oidc.BadResponse("The provider sent no code.")
     user = sso_users.sign_in(oidc.finish_flow(provider, cookie_data["flow"], code), provider.groups_claim)
     request.session.flush()
     request.session.clear_expired()

@@ -1,7 +1,7 @@
 """Format values for display. Each function returns either escaped HTML or plain text that a template escapes."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -17,7 +17,7 @@ from django.utils.text import Truncator
 
 from apps.core.rendering.formats import format_duration as format_duration
 from apps.core.rendering.sections import NOTHING as NOTHING
-from apps.core.rendering.sections import Button
+from apps.core.rendering.sections import Button, Row
 from apps.core.states import Colour, State
 from apps.jobs.models import Job
 
@@ -38,11 +38,11 @@ def object_url(row: Model, view: str = "change", *args: object) -> str:
     return url(row, view, row.pk, *args)
 
 
-def with_query(base_url: str, query: dict[str, object]) -> str:
+def with_query(base_url: str, query: Mapping[str, object]) -> str:
     return f"{base_url}?{urlencode(query)}"
 
 
-def filtered_url(model: type[Model], query: dict[str, object], view: str = "changelist") -> str:
+def filtered_url(model: type[Model], query: Mapping[str, object], view: str = "changelist") -> str:
     return with_query(url(model, view), query)
 
 
@@ -62,16 +62,19 @@ def anchor_target(name: str, text: object) -> str:
 def link(row: Model | None, text: object = None) -> str:
     if not row:
         return NOTHING
-    return anchor(object_url(row), text) if text else _cached_anchor(object_url(row), str(row))
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _cached_anchor(href: str, name: str) -> str:
-    return anchor(href, name)
+    return anchor(object_url(row), text or row)
 
 
 def joined(parts: Iterable[object], separator: str = ", ") -> str:
     return format_html_join(separator, "{}", ((part,) for part in parts)) or NOTHING
+
+
+def spaced(*parts: object) -> str:
+    return joined(parts, " ")
+
+
+def concat(*parts: object) -> str:
+    return joined(parts, "")
 
 
 def links(rows: Iterable[Model]) -> str:
@@ -90,6 +93,10 @@ def state(member: State) -> str:
 def with_note(value: object, note: object) -> str:
     """Return a value followed by a muted note."""
     return format_html('{} <span class="ll-note">{}</span>', value, note or "")
+
+
+def note(text: object) -> str:
+    return with_note("", text)
 
 
 def pairs(labelled_values: Iterable[tuple[str, object]]) -> str:
@@ -137,6 +144,10 @@ def timestamp(at: datetime | None) -> str:
     return format_html('<time datetime="{0}" title="{0}">{1}</time>', at.isoformat(), f"{at:%Y-%m-%d %H:%M:%S}")
 
 
+def duration(seconds: float | None) -> str:
+    return NOTHING if seconds is None else format_duration(seconds)
+
+
 def age(since: datetime) -> str:
     """Return the time elapsed since a moment, in an element that live.js keeps up to date."""
     seconds = max(0, int((timezone.now() - since).total_seconds()))
@@ -147,6 +158,11 @@ def age(since: datetime) -> str:
 
 def ago(at: datetime | None) -> str:
     return mark_safe(f"{age(at)} ago") if at else NOTHING
+
+
+def numbered_rows(rows: Iterable[Sequence[object]]) -> list[Row]:
+    """Return table rows that are keyed by their position."""
+    return [Row(index, row) for index, row in enumerate(rows)]
 
 
 def meter(taken: int, limit: int) -> str:
@@ -169,6 +185,5 @@ def plain(value: Any) -> str:
 
 def as_json(value: Any, max_chars: int = 20_000) -> str:
     text = json.dumps(value, indent=2, ensure_ascii=False)
-    return Truncator(text[: 2 * max_chars]).chars(
-        max_chars, truncate="\n… The rest is left out here; the API has all of it."
-    )
+    suffix = "\n… The rest is left out here; the API has all of it."
+    return Truncator(text[: 2 * max_chars]).chars(max_chars, truncate=suffix)

@@ -12,6 +12,7 @@ from django.http import HttpRequest
 
 from apps.console.components.rendering import LIVE_HEADER
 from apps.core.db.plan_cache import no_prepared_statements
+from apps.policies.models import WorkloadClass
 
 _MAX_PAGES = 200
 """PostgreSQL reads every row before an OFFSET, and a live page repeats its query."""
@@ -26,7 +27,7 @@ def choice_filter(name: str, options: Callable[[], Iterable[tuple[str, Any]]], w
             return []  # Django calls this eagerly, and a live page never shows the choices
 
         @cached_property
-        def offered(self) -> list[tuple[str, Any]]:
+        def available_choices(self) -> list[tuple[str, Any]]:
             return list(options())
 
         def has_output(self) -> bool:
@@ -35,13 +36,17 @@ def choice_filter(name: str, options: Callable[[], Iterable[tuple[str, Any]]], w
         def queryset(self, request: HttpRequest, queryset: QuerySet) -> QuerySet:
             if not (value := self.value()):
                 return queryset
-            return queryset.filter(where(value)) if value in dict(self.offered) else queryset.none()
+            return queryset.filter(where(value)) if value in dict(self.available_choices) else queryset.none()
 
     return Choice
 
 
 def state_filter(states: type[Choices]) -> type:
-    return choice_filter("state", lambda: states.choices, lambda value: Q(state=value))
+    return enum_filter("state", states)
+
+
+def enum_filter(name: str, enum: type[Choices], field: str = "") -> type:
+    return choice_filter(name, lambda: enum.choices, lambda value: Q(**{field or name: value}))
 
 
 def name_filter(name: str, model: type[Model], relation: str = "", field: str = "name") -> type:
@@ -55,9 +60,11 @@ def name_filter(name: str, model: type[Model], relation: str = "", field: str = 
 
 
 def condition_filter(name: str, conditions: dict[str, Q]) -> type:
-    return choice_filter(
-        name, lambda: [(key, key.replace("_", " ").capitalize()) for key in conditions], conditions.__getitem__
-    )
+    options = [(key, key.replace("_", " ").capitalize()) for key in conditions]
+    return choice_filter(name, lambda: options, conditions.__getitem__)
+
+
+CLASS_FILTER = name_filter("class", WorkloadClass, "workload_class")
 
 
 class UncountedChangeList(ChangeList):

@@ -14,6 +14,9 @@ from apps.console.components.rendering import render
 from apps.core.errors import ErrorDetail, Refusal
 from apps.core.rendering.sections import Banner
 
+Crumbs = Sequence[tuple[str, str]]
+"""The text and URL of each breadcrumb. A form's Cancel button leads to the last."""
+
 
 def get_next_url(request: HttpRequest) -> str:
     """Return the `next` query parameter if it is a console URL, and otherwise an empty string."""
@@ -73,9 +76,10 @@ def handle_form(
     act: Callable[[F], HttpResponse],
     *,
     title: str,
-    button: str,
-    crumbs: Sequence[tuple[str, str]],
+    crumbs: Crumbs,
+    button: str = "",
     notice: Banner | None = None,
+    **context: Any,
 ) -> HttpResponse:
     """Call `act` with a valid form, and otherwise render the form. Only a POST binds a form, so a GET never acts."""
     status = 400 if form.is_bound else 200
@@ -87,7 +91,9 @@ def handle_form(
             status = refusal.status
     if form.is_bound:
         form.clear_secrets()
-    return render_form(request, form, title=title, button=button, crumbs=crumbs, notice=notice, status=status)
+    return render_form(
+        request, form, title=title, button=button, crumbs=crumbs, notice=notice, status=status, **context
+    )
 
 
 def render_form(
@@ -95,11 +101,12 @@ def render_form(
     form: ConsoleForm,
     *,
     title: str,
-    button: str,
-    crumbs: Sequence[tuple[str, str]],
+    crumbs: Crumbs,
+    button: str = "",
     notice: Banner | None,
     status: int,
+    **context: Any,
 ) -> HttpResponse:
-    return render(
-        request, form.page_template, title, status=status, form=form, verb=button, crumbs=crumbs, section=notice
-    )
+    """Render a form below an optional notice. The submit button's text defaults to the title."""
+    context |= {"form": form, "submit_text": button or title, "crumbs": crumbs, "section": notice}
+    return render(request, form.page_template, title, status=status, **context)

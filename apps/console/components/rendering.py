@@ -16,9 +16,7 @@ LIVE_HEADER = "Loadline-Live"
 
 class PageResponse(HttpResponse):
     watches: frozenset[str]
-    """What makes the page render again: event types (`job`), single subjects (`job:ID`), any event (`*`) or time
-    (`clock`).
-    """
+    """The topics after which a live page is rendered again. `apps.console.live.hub` describes them."""
 
 
 def get_user(request: HttpRequest) -> User:

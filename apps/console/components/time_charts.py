@@ -131,7 +131,7 @@ def draw(title: str, unit: str, lines: Sequence[Series], axis: TimeAxis, min_y_m
         WIDTH,
         HEIGHT,
         title,
-        " ".join(_describe_series(stroke.name, its, unit) for stroke, its in values.items()),
+        " ".join(_describe_series(stroke.name, line_values, unit) for stroke, line_values in values.items()),
         mark_safe("".join(parts)),
     )
     legend = format_html_join(

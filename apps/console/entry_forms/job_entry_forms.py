@@ -37,24 +37,19 @@ def _without_bundled_job(stored: Any) -> Any:
 
 
 def _build_job_document(stored: Any, identities: QuerySet[Identity], **kinds: bool) -> NestedDocument:
-    fields = job_fields.build_fields(
-        _without_bundled_job(stored), identities.order_by("name").values_list("name", flat=True), **kinds
-    )
+    names = identities.order_by("name").values_list("name", flat=True)
+    fields = job_fields.build_fields(_without_bundled_job(stored), names, **kinds)
     if stored == BUNDLED_JOB and "url" in fields:
         fields["url"].help_text = "The page that it opens. Until you give one, it has the bundled sample page."
-    return NestedDocument(
-        "job", "Steps, headers and every other option", fields, job_fields.to_form_values, job_fields.apply_changes
-    )
+    json_help = "Steps, headers and every other option"
+    return NestedDocument("job", json_help, fields, job_fields.to_form_values, job_fields.apply_changes)
 
 
 class JobEntryForm(EntryForm):
-    """A form for an entry with nested documents.
+    """A form that gives each nested document fields for its common options, and a JSON field for the rest."""
 
-    Each gets fields for its common options, and a JSON field for the rest.
-    """
-
-    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
-        super().__init__(request, page, row)
+    def __init__(self, request: HttpRequest, config: EntryFormConfig, row: Model | None) -> None:
+        super().__init__(request, config, row)
         self._documents = self.get_documents()
         for path, document in self._documents.items():
             self.fields[path] = job_fields.json_field(document.noun)
@@ -62,8 +57,8 @@ class JobEntryForm(EntryForm):
             for name, field in document.fields.items():
                 field.initial = values.get(name)
                 self.fields[f"{path}.{name}"] = field
-        if self.linked in self._documents:
-            self.linked = self._get_field_paths(self.linked)[0]
+        if self.focused_field in self._documents:
+            self.focused_field = self._get_field_paths(self.focused_field)[0]
         self.layout = dict(self._expand_layout(self.layout))
 
     def get_documents(self) -> dict[str, NestedDocument]:
@@ -79,9 +74,9 @@ class JobEntryForm(EntryForm):
                 yield title, paths
                 continue
             if self.initial.get(path):
-                self.folded.pop(title, None)
+                self.collapsed_groups.pop(title, None)
             yield title, [*self._get_field_paths(path), *(other for other in paths if other != path)]
-            self.folded[as_json := f"{title} as JSON"] = self._documents[path].json_help
+            self.collapsed_groups[as_json := f"{title} as JSON"] = self._documents[path].json_help
             yield as_json, [path]
 
     def _get_changed_values(self, path: str) -> dict[str, Any]:
@@ -133,8 +128,8 @@ class JobEntryForm(EntryForm):
 
 
 class RecurringJobForm(JobEntryForm):
-    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
-        super().__init__(request, page, row)
+    def __init__(self, request: HttpRequest, config: EntryFormConfig, row: Model | None) -> None:
+        super().__init__(request, config, row)
         names = User.objects.exclude(service_account=None).order_by("username").values_list("username", "username")
         self.fields["run_as"] = forms.ChoiceField(
             choices=[("", "The class's owner"), *names],
@@ -152,11 +147,8 @@ class RecurringJobForm(JobEntryForm):
             classes = classes.filter(owner=self.user)
         functions = set(classes.values_list("function", flat=True))
         kinds = {"for_pages": "" in functions, "for_functions": any(functions)}
-        return {
-            "job": _build_job_document(
-                self.initial.get("job"), Identity.objects.filter(workload_class__in=classes), **kinds
-            )
-        }
+        identities = Identity.objects.filter(workload_class__in=classes)
+        return {"job": _build_job_document(self.initial.get("job"), identities, **kinds)}
 
 
 class RoutesWidget(forms.MultiWidget):
@@ -182,8 +174,8 @@ class RoutesField(forms.MultiValueField):
 
 
 class ClassForm(JobEntryForm):
-    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
-        super().__init__(request, page, row)
+    def __init__(self, request: HttpRequest, config: EntryFormConfig, row: Model | None) -> None:
+        super().__init__(request, config, row)
         self.fields["routes"] = RoutesField("Routes")
         if not permissions.is_admin(self.user):
             for path in ADMIN_ONLY_FIELDS:
@@ -198,10 +190,9 @@ class ClassForm(JobEntryForm):
         identities = Identity.objects.filter(workload_class=self.row.pk if self.row else None)
         has_function = bool(self.initial.get("function"))
         kinds = {"for_pages": not has_function, "for_functions": has_function or permissions.can_operate(self.user)}
-        login = login_fields.build_fields(self.initial.get("login") or {})
-        return {
-            "representative": _build_job_document(self.initial.get("representative"), identities, **kinds),
-            "login": NestedDocument(
-                "login", "Further steps", login, login_fields.to_form_values, login_fields.apply_changes
-            ),
-        }
+        fields = login_fields.build_fields(self.initial.get("login") or {})
+        login = NestedDocument(
+            "login", "Further steps", fields, login_fields.to_form_values, login_fields.apply_changes
+        )
+        job = _build_job_document(self.initial.get("representative"), identities, **kinds)
+        return {"representative": job, "login": login}

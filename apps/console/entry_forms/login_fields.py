@@ -29,20 +29,12 @@ def get_check(login: LoginData, name: str) -> dict[str, Any]:
 
 def _get_selectors(step: StepData) -> list[str]:
     """Return a step's selectors, without recorded text selectors, which may contain what was typed."""
-    chains = step.get("selectors")
-    ends = (
-        [chain[-1] if chain and isinstance(chain, list) else chain for chain in chains]
-        if isinstance(chains, list)
-        else []
-    )
-    selectors = [
-        selector for selector in (step.get("selector"), *ends) if isinstance(selector, str) and selector != HIDDEN
-    ]
-    return (
-        selectors[:1]
-        if "do" in step
-        else [selector for selector in selectors if not selector.startswith(_TEXT_SELECTOR_PREFIXES)]
-    )
+    chains = step["selectors"] if isinstance(step.get("selectors"), list) else []
+    ends = [step.get("selector"), *(chain[-1] if chain and isinstance(chain, list) else chain for chain in chains)]
+    selectors = [selector for selector in ends if isinstance(selector, str) and selector != HIDDEN]
+    if "do" in step:
+        return selectors[:1]
+    return [selector for selector in selectors if not selector.startswith(_TEXT_SELECTOR_PREFIXES)]
 
 
 def get_selector(step: StepData) -> str:
@@ -89,9 +81,8 @@ def to_form_values(login: LoginData) -> dict[str, Any]:
     }
     for name in LOGIN_CHECKS:
         check = get_check(login, name)
-        values |= {name: check.get("selector") or ""} | {
-            f"{name}.{part}": check.get(part) or "" for part in ("text", "url")
-        }
+        values[name] = check.get("selector") or ""
+        values |= {f"{name}.{part}": check.get(part) or "" for part in ("text", "url")}
     return values
 
 
@@ -161,9 +152,8 @@ def _update_steps(steps: list[Any], values: Mapping[str, Any]) -> list[Any]:
         raise Invalid("Say which field takes the password.", "password")
     if steps and not roles:
         raise Invalid("None of the steps types a secret, so these fields do not fit them. Edit the JSON.", "password")
-    for index, name in _rename_secrets(
-        steps, {index: role for role, index in roles.items() if values[role]}, values
-    ).items():
+    kept_roles = {index: role for role, index in roles.items() if values[role]}
+    for index, name in _rename_secrets(steps, kept_roles, values).items():
         steps[index] = steps[index] | {"secret": name}
     password = roles.get("password", 0)
     new = {"button": password + 1, "password": password, "user": password}
@@ -177,11 +167,8 @@ def _update_steps(steps: list[Any], values: Mapping[str, Any]) -> list[Any]:
 
 def _rename_secrets(steps: list[Any], roles: Mapping[int, str], values: Mapping[str, Any]) -> dict[int, str]:
     """Return new secret names by step index, also for steps that type the same secret again, as in a confirmation."""
-    names = {
-        str(old): _require_secret_name(role, values)
-        for index, role in roles.items()
-        if (old := steps[index].get("secret"))
-    }
+    old_names = {str(steps[index]["secret"]): role for index, role in roles.items() if steps[index].get("secret")}
+    names = {old: _require_secret_name(role, values) for old, role in old_names.items()}
     return {at: names[old] for at in _find_typing_steps(steps) if (old := str(steps[at].get("secret"))) in names}
 
 
@@ -231,7 +218,6 @@ def _map_steps_to_secrets(steps: list[Any], values: Mapping[str, Any], changed: 
             raise Invalid(f"Say which step types the {role}. Those that type are: {named or 'none'}.{keep}", role)
         if is_swapped:
             roles = dict.fromkeys(matches, role) | roles
-    names = _rename_secrets(steps, roles, values) | {
-        at: _require_secret_name(role, values) for at, role in roles.items()
-    }
+    names = _rename_secrets(steps, roles, values)
+    names |= {index: _require_secret_name(role, values) for index, role in roles.items()}
     return {str(at + 1): name for at, name in sorted(names.items())}

@@ -76,11 +76,8 @@ def build_field(schema: Schema, label: str, choices_from: type[Model] | None) ->
     """Build the form field for a schema. With `choices_from`, its choices are the names of that model's rows."""
     help_text = re.sub("`(.+?)`", r"<code>\1</code>", escape(schema.get("description", "")))
     options: dict[str, Any] = {"label": label, "help_text": help_text, "required": False}
-    choices = (
-        get_name_choices(choices_from)
-        if choices_from
-        else [(value, value) for value in schema.get("items", schema).get("enum", [])]
-    )
+    enum = schema.get("items", schema).get("enum", [])
+    choices = get_name_choices(choices_from) if choices_from else [(value, value) for value in enum]
     if (choices_from or choices) and schema["type"] == "array":
         return forms.MultipleChoiceField(choices=choices, widget=forms.CheckboxSelectMultiple, **options)
     if choices_from or choices:

@@ -45,19 +45,17 @@ def _describe_step(step: login_fields.StepData) -> str:
     kind, selector = login_fields.get_step_type(step), login_fields.get_selector(step)
     if kind in ("fill", "change"):
         what = ["the secret", cells.code(step["secret"])] if step.get("secret") else ["a fixed text"]
-        return cells.joined(["Types", *what, "into", cells.code(selector) if selector else "a field"], " ")
+        return cells.spaced("Types", *what, "into", cells.code(selector) if selector else "a field")
     verb = {"click": "Clicks", "goto": "Opens", "navigate": "Opens", "press": "Presses", "keyDown": "Presses"}
     target = step.get("key") or selector or step.get("url")
-    return cells.joined([verb.get(kind, f"A step of {kind}"), *([cells.code(target)] if target else [])], " ")
+    return cells.spaced(verb.get(kind, f"A step of {kind}"), *([cells.code(target)] if target else []))
 
 
 def summarise_login(login: login_fields.LoginData) -> Summary:
     facts: dict[str, object] = {}
     for name, label in login_fields.LOGIN_CHECKS.items():
-        parts = [
-            (_CHECK_PART_LABELS.get(part, part), cells.code(value))
-            for part, value in login_fields.get_check(login, name).items()
-        ]
+        check = login_fields.get_check(login, name)
+        parts = [(_CHECK_PART_LABELS.get(part, part), cells.code(value)) for part, value in check.items()]
         facts[f"{label}, if a page has"] = cells.pairs(parts) or cells.NOTHING
     steps = [step for step in job_fields.get_steps(login) if login_fields.get_step_type(step) not in _HIDDEN_STEP_TYPES]
     lines = [cells.joined([index + 1, _describe_step(step)], ". ") for index, step in enumerate(steps[:_MAX_STEPS])]
@@ -72,7 +70,7 @@ def summarise_login(login: login_fields.LoginData) -> Summary:
     return Summary(facts, is_plain and not more, cells.stacked([*lines, *more]))
 
 
-BY_FIELD: dict[str, Callable[[dict[str, Any]], Summary]] = {
+BY_FIELD: dict[str, Callable[[Any], Summary]] = {
     "representative": summarise_job,
     "job": summarise_job,
     "login": summarise_login,

@@ -26,9 +26,9 @@ POST_ONLY = ("POST",)
 
 
 def get_admin(model: type[Model]) -> "ConsoleAdmin":
-    page = admin.site.get_model_admin(model)
-    assert isinstance(page, ConsoleAdmin)
-    return page
+    model_admin = admin.site.get_model_admin(model)
+    assert isinstance(model_admin, ConsoleAdmin)
+    return model_admin
 
 
 class ConsoleAdmin(admin.ModelAdmin):
@@ -68,7 +68,7 @@ class ConsoleAdmin(admin.ModelAdmin):
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Django allows a lookup on any column, and `?result__contains=` would reveal what a page hides.
-        return lookup in {choice.parameter_name for choice in self.list_filter}
+        return lookup in {getattr(spec, "parameter_name", None) for spec in self.list_filter}
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         """Django's model permissions are not used. This saves the queries that ChangeList would make for them."""
@@ -77,7 +77,7 @@ class ConsoleAdmin(admin.ModelAdmin):
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[UncountedChangeList]:
         return UncountedChangeList
 
-    def path(self, pattern: str, name: str, view: View, methods: Sequence[str]) -> URLPattern:
+    def path(self, pattern: str, name: str, view: View, methods: Sequence[str] = FORM_METHODS) -> URLPattern:
         """Return a URL pattern for a view. If the pattern has `<pk>`, the view receives that row instead of the key."""
 
         def with_row(request: HttpRequest, **parts: Any) -> HttpResponseBase:
@@ -106,7 +106,7 @@ class ConsoleAdmin(admin.ModelAdmin):
 
     def crumbs(self, *rows: Model) -> list[tuple[str, str]]:
         return [
-            (capfirst(self.opts.verbose_name_plural), cells.url(self.model)),
+            (capfirst(str(self.opts.verbose_name_plural)), cells.url(self.model)),
             *((self.get_title(row), cells.object_url(row)) for row in rows),
         ]
 
@@ -114,7 +114,7 @@ class ConsoleAdmin(admin.ModelAdmin):
         """Return a table of rows with this admin's list columns, for use on any page."""
         rows = list(rows)
         self.prepare_rows(rows)
-        columns = [name for name in self.list_display if name not in without]
+        columns = [name for name in map(str, self.list_display) if name not in without]
         return Table(
             title,
             [capfirst(str(label_for_field(name, self.model, self))) for name in columns],
@@ -133,16 +133,17 @@ class ConsoleAdmin(admin.ModelAdmin):
         return cells.link(row) if name == self.list_display[0] else cells.plain(value)
 
     def list_view(self, request: HttpRequest) -> HttpResponse:
-        listing = self.get_changelist_instance(request)
-        is_narrowed = bool(listing.query or listing.previous_url or any(spec.value() for spec in listing.filter_specs))
-        empty = "Nothing matches. Clear the search and the filters to see everything." if is_narrowed else ""
+        changelist: Any = self.get_changelist_instance(request)
+        has_filter = any(spec.value() for spec in changelist.filter_specs)
+        is_filtered = bool(changelist.query or changelist.previous_url or has_filter)
+        empty = "Nothing matches. Clear the search and the filters to see everything." if is_filtered else ""
         return render(
             request,
             "list",
-            capfirst(self.opts.verbose_name_plural),
-            listing=listing,
-            is_narrowed=is_narrowed,
-            section=self.build_table("", listing.result_list, empty=empty),
+            capfirst(str(self.opts.verbose_name_plural)),
+            changelist=changelist,
+            is_filtered=is_filtered,
+            section=self.build_table("", changelist.result_list, empty=empty),
             buttons=list(self.get_list_buttons(get_user(request))),
             watches=self.watches,
         )

@@ -1,4 +1,4 @@
-"""The base admin for a kind of policy entry. All its writes go through the entry's `Kind`."""
+"""The base admin for a kind of policy entry. All its writes go through the entry's `EntryKind`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
-from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import get_name_field
-from apps.console.components import cells, forms
+from apps.console.components import cells
+from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.entry_forms import summaries
-from apps.console.entry_forms.base import EntryForm
+from apps.console.entry_forms.base import EntryForm, EntryFormConfig
 from apps.console.entry_forms.schema_fields import flatten_values
-from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import ConsoleAdmin
 from apps.console.pages.event_admin import history_table
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
@@ -27,25 +27,16 @@ from apps.policies import permissions
 
 @dataclass
 class CollapsedSection(Section):
-    template = "console/sections/folded.html"
-    values: dict[str, object]
+    template = "console/sections/collapsed.html"
+    values: Mapping[str, object]
     code: str = ""
 
 
-class EntryAdmin(ConsoleAdmin):
-    kind: ClassVar[EntryKind[Any]]
-    layout: ClassVar[dict[str, dict[str, str]]]
-    immutable_fields: ClassVar[tuple[str, ...]] = ()
-    extra_help: ClassVar[dict[str, str]] = {}
-    folded: ClassVar[dict[str, str]] = {}
+class EntryAdmin(EntryFormConfig, ConsoleAdmin):
     entry_form: ClassVar[type[EntryForm]] = EntryForm
     search_fields = ["name"]
     search_help_text = "Name"
     ordering = ["name"]
-
-    @property
-    def references(self) -> Mapping[str, type[Model]]:
-        return self.kind.references
 
     @property
     def is_editable(self) -> bool:
@@ -54,26 +45,19 @@ class EntryAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet:
         return self.kind.get_queryset()
 
-    def get_layout(self, row: Any) -> dict[str, dict[str, str]]:
-        return self.layout
-
     def get_sections(self, user: User, row: Any) -> Iterator[Section]:
         values = flatten_values(self.kind.entry, self.kind.to_entry_for(user, row))
         for title, labels in self.get_layout(row).items():
-            readable = {label: path for path, label in labels.items() if path in values}
-            documents = [path for path in readable.values() if path in summaries.BY_FIELD and values[path]]
-            facts: dict[str, object] = {
-                label: self._format_value(path, values[path])
-                for label, path in readable.items()
-                if path not in documents
-            }
+            paths = [path for path in labels if path in values]
+            documents = [path for path in paths if path in summaries.BY_FIELD and values[path]]
+            facts = {labels[path]: self._format_value(path, values[path]) for path in paths if path not in documents}
             for path in documents:
                 summary = summaries.BY_FIELD[path](values[path])
                 yield Facts(title, summary.facts | facts, summary.footer)
                 if not summary.is_complete:
                     yield CollapsedSection(f"{title} as JSON", {}, cells.as_json(values[path]))
             if facts and not documents:
-                yield (CollapsedSection if title in self.folded else Facts)(title, facts)
+                yield (CollapsedSection if title in self.collapsed_groups else Facts)(title, facts)
         yield from self.get_related_sections(user, row)
         yield self.get_history(row)
 
@@ -102,24 +86,22 @@ class EntryAdmin(ConsoleAdmin):
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.path("add/", "add", self.add, FORM_METHODS),
-            *([self.path("<pk>/edit/", "edit", self.edit, FORM_METHODS)] if self.is_editable else []),
-            self.path("<pk>/delete/", "delete", self.delete, FORM_METHODS),
+            self.path("add/", "add", self.add),
+            *([self.path("<pk>/edit/", "edit", self.edit)] if self.is_editable else []),
+            self.path("<pk>/delete/", "delete", self.delete),
         ]
 
     def get_edit_notice(self, row: Any) -> Banner | None:
         return None
 
     def add(self, request: HttpRequest) -> HttpResponse:
-        permissions.require(
-            self.kind.can_create(get_user(request)), f"You may not add {self.opts.verbose_name_plural}."
-        )
+        can_create = self.kind.can_create(get_user(request))
+        permissions.require(can_create, f"You may not add {self.opts.verbose_name_plural}.")
         return self._save(request, None, f"Add {self.opts.verbose_name}", crumbs=self.crumbs())
 
     def edit(self, request: HttpRequest, row: Model) -> HttpResponse:
-        permissions.require(
-            self.kind.can_change(get_user(request), row), f"This is for {self.kind.changed_by} to change."
-        )
+        can_change = self.kind.can_change(get_user(request), row)
+        permissions.require(can_change, f"This is for {self.kind.changed_by} to change.")
         return self._save(request, row, "Edit", crumbs=self.crumbs(row), notice=self.get_edit_notice(row))
 
     def _save(self, request: HttpRequest, row: Model | None, title: str, **page: Any) -> HttpResponse:
@@ -128,19 +110,17 @@ class EntryAdmin(ConsoleAdmin):
             messages.success(request, f"Saved the {self.opts.verbose_name} {saved}.")
             return redirect(form.next or cells.object_url(saved))
 
-        return forms.handle_form(request, self.entry_form(request, self, row), save, title=title, button="Save", **page)
+        return handle_form(request, self.entry_form(request, self, row), save, title=title, button="Save", **page)
 
     def delete(self, request: HttpRequest, row: Model) -> HttpResponse:
         what = f"the {self.opts.verbose_name} {row}"
         permissions.require(self.kind.can_delete(get_user(request), row), f"You may not delete {what}.")
 
-        def delete(form: forms.ReasonForm) -> HttpResponse:
+        def delete(form: ReasonForm) -> HttpResponse:
             self.kind.delete(get_user(request), row, reason=form.cleaned_data["reason"])
             messages.success(request, f"Deleted {what}.")
             return redirect(cells.url(self.model))
 
         notice = Banner(f"Delete {what}?", "This cannot be undone. Its history stays in the log.", Colour.WARNING)
-        form = forms.ReasonForm(request)
-        return forms.handle_form(
-            request, form, delete, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice
-        )
+        form = ReasonForm(request)
+        return handle_form(request, form, delete, title="Delete", crumbs=self.crumbs(row), notice=notice)

@@ -1,16 +1,15 @@
 """The event log's pages, and the history table that other detail pages show."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC
 from typing import Any
 
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.dateparse import parse_datetime
-from django.utils.html import format_html_join
+from django.utils.html import format_html
 
 from apps.console.components import cells
 from apps.console.components.changelist import condition_filter
@@ -47,7 +46,7 @@ def _format_setting(name: str, value: Any) -> str:
 
 def _format_value(name: str, value: Any) -> str:
     if _is_seconds(name, value):
-        return cells.format_duration(value)
+        return cells.duration(value)
     if isinstance(value, str):
         if name.endswith("_at") and (at := parse_datetime(value)):
             return cells.timestamp(at.astimezone(UTC))
@@ -58,22 +57,34 @@ def _format_value(name: str, value: Any) -> str:
     return cells.plain(value)
 
 
+def _format_pairs(values: dict[str, Any], formatter: Callable[[str, Any], str]) -> list[tuple[str, str]]:
+    present = {name: value for name, value in values.items() if value not in (None, "")}
+    return [(_field_label(name, value), formatter(name, value)) for name, value in present.items()]
+
+
+def _format_change(name: str, old: Any, new: Any) -> str:
+    html = '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>'
+    return format_html(html, _field_label(name, old, new), _format_setting(name, old), _format_setting(name, new))
+
+
+def get_events(subject_type: str, subject: object) -> QuerySet[Event]:
+    return Event.objects.filter(subject=str(subject), kind__startswith=f"{subject_type}.").order_by("-id")
+
+
 def history_table(subject_type: str, subject: object, title: str = "Events") -> Table:
-    events = Event.objects.filter(subject=str(subject), kind__startswith=f"{subject_type}.").order_by("-id")
-    return events_table(title, events, subject, without=["subject"])
+    return events_table(title, get_events(subject_type, subject), subject, without=["subject"])
 
 
-def events_table(title: str, events: QuerySet[Event], subject: object, *, without: Sequence[str]) -> Table:
-    table = get_admin(Event).build_table(
-        title, events[:_MAX_EVENTS], empty="Nothing has happened to it yet.", without=without
-    )
+def events_table(title: str, events: QuerySet[Event], subject: object, *, without: Sequence[str] = ()) -> Table:
+    empty = "Nothing has happened to it yet."
+    table = get_admin(Event).build_table(title, events[:_MAX_EVENTS], empty=empty, without=without)
     if len(table.rows) == _MAX_EVENTS:
         table.buttons = [Button("All events", cells.filtered_url(Event, {"q": subject}))]
     return table
 
 
 class EventAdmin(ConsoleAdmin):
-    list_display = ["when", "kind", "subject", "who", "details"]
+    list_display = ["when", "kind", "subject", "who", "what"]
     list_filter = [condition_filter("by", {"people": ~Q(actor=""), "loadline": Q(actor="")})]
     search_fields = ["subject"]
     search_help_text = "A whole name or id, or a kind such as job.failed"
@@ -92,7 +103,7 @@ class EventAdmin(ConsoleAdmin):
         return cells.link(event, cells.timestamp(event.at))
 
     def who(self, event: Event) -> str:
-        return event.actor or cells.with_note("", "Loadline")
+        return event.actor or cells.note("Loadline")
 
     def kind(self, event: Event) -> str:
         return _humanise(event.kind).capitalize()
@@ -100,8 +111,7 @@ class EventAdmin(ConsoleAdmin):
     def subject(self, event: Event) -> str:
         return cells.job_link(event.subject) if event.kind.startswith("job.") else event.subject
 
-    @admin.display(description="What")
-    def details(self, event: Event) -> str:
+    def what(self, event: Event) -> str:
         data = dict(event.data)
         changed, settings = data.pop("changes", {}), []
         if summary := data.pop("summary", ""):
@@ -111,44 +121,25 @@ class EventAdmin(ConsoleAdmin):
             values = {field: change[side] for field, change in changed.items()}
             if len(values) > _MAX_FIELDS:
                 values = {"fields": cells.link(event, f"see all {len(values)}")}
-            settings = [
-                (_field_label(field, value), _format_setting(field, value))
-                for field, value in values.items()
-                if value not in (None, "")
-            ]
+            settings = _format_pairs(values, _format_setting)
             changed = {}
-        changes = format_html_join(
-            "",
-            '<div><span class="ll-note">{}</span> <del>{}</del> → <ins>{}</ins></div>',
-            (
-                (
-                    _field_label(field, *change.values()),
-                    _format_setting(field, change["from"]),
-                    _format_setting(field, change["to"]),
-                )
-                for field, change in changed.items()
-            ),
+        changes = [_format_change(field, change["from"], change["to"]) for field, change in changed.items()]
+        facts = _format_pairs(data, _format_value)
+        return cells.wrapped(
+            cells.spaced(summary, cells.concat(*changes) if changes else "", cells.pairs([*settings, *facts]))
         )
-        facts = [
-            (_field_label(name, value), _format_value(name, value))
-            for name, value in data.items()
-            if value not in (None, "")
-        ]
-        return cells.wrapped(cells.joined([summary, changes, cells.pairs([*settings, *facts])], " "))
 
     def get_title(self, event: Event) -> str:
         return f"Event {event.pk}"
 
     def get_sections(self, user: User, event: Event) -> Iterator[Section]:
-        yield Facts(
-            "Event",
-            {
-                "When": cells.timestamp(event.at),
-                "Kind": cells.with_note(self.kind(event), cells.code(event.kind)),
-                "Subject": self.subject(event),
-                "Who": self.who(event),
-            },
-        )
+        facts = {
+            "When": cells.timestamp(event.at),
+            "Kind": cells.with_note(self.kind(event), cells.code(event.kind)),
+            "Subject": self.subject(event),
+            "Who": self.who(event),
+        }
+        yield Facts("Event", facts)
         yield Code("Data", cells.as_json(event.data))
 
     def get_watches(self, event: Event) -> str:

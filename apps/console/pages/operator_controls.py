@@ -9,9 +9,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
-from apps.console.components import cells, forms
+from apps.console.components import cells
+from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import ConsoleAdmin
 from apps.core.rendering.sections import Banner, Button
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host
@@ -29,10 +30,10 @@ def get_buttons(user: User, target: ControlTarget) -> Iterator[Button]:
         yield Button(control.capitalize(), cells.object_url(target, control))
 
 
-def get_urls(page: ConsoleAdmin) -> list[URLPattern]:
+def get_urls(model_admin: ConsoleAdmin) -> list[URLPattern]:
     return [
-        page.path(f"<pk>/{control}/", control, partial(_confirm_view, page, control), FORM_METHODS)
-        for control in controls.EFFECTS[page.model]
+        model_admin.path(f"<pk>/{control}/", control, partial(_confirm_view, model_admin, control))
+        for control in controls.EFFECTS[model_admin.model]
     ]
 
 
@@ -43,17 +44,18 @@ def mode_banners(target: ControlTarget) -> Iterator[Banner]:
 
 
 def describe_load(target: ControlTarget) -> str:
-    return " ".join(
-        f"{name.replace('_', ' ').capitalize()}: {count}." for name, count in controls.count_load(target).items()
-    )
+    counts = controls.count_load(target)
+    return " ".join(f"{name.replace('_', ' ').capitalize()}: {count}." for name, count in counts.items())
 
 
-def _confirm_view(page: ConsoleAdmin, control: Control, request: HttpRequest, target: ControlTarget) -> HttpResponse:
+def _confirm_view(
+    model_admin: ConsoleAdmin, control: Control, request: HttpRequest, target: ControlTarget
+) -> HttpResponse:
     controls.require_permission(get_user(request), target, control)
     is_from_the_map = request.GET.urlencode() == FROM_FLEET_MAP
-    crumbs = [("Fleet", cells.url(Host, "map"))] if is_from_the_map else page.crumbs(target)
+    crumbs = [("Fleet", cells.url(Host, "map"))] if is_from_the_map else model_admin.crumbs(target)
 
-    def act(form: forms.ReasonForm) -> HttpResponse:
+    def act(form: ReasonForm) -> HttpResponse:
         controls.apply(get_user(request), target, control, form.cleaned_data["reason"])
         messages.success(request, f"Done: {controls.describe(target)} is {controls.get_mode(target)}.")
         return redirect(crumbs[-1][1])
@@ -68,5 +70,5 @@ def _confirm_view(page: ConsoleAdmin, control: Control, request: HttpRequest, ta
         if isinstance(target, Host) and (stranded := reservations.get_dependent_classes(target)):
             text += f"\nNo other host can run the jobs of: {', '.join(map(str, stranded))}."
         notice = Banner(f"{verb} {controls.describe(target)}?", text, Colour.WARNING, load)
-    form = forms.ReasonForm(request)
-    return forms.handle_form(request, form, act, title=verb, button=verb, crumbs=crumbs, notice=notice)
+    form = ReasonForm(request)
+    return handle_form(request, form, act, title=verb, crumbs=crumbs, notice=notice)

@@ -1,5 +1,6 @@
 """The readiness checklist, with a link to each fix. On a new system it guides the first steps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,14 +22,14 @@ class OfferedFix(NamedTuple):
 
     fix: Fix
     button: Button | None
-    is_theirs: bool
+    is_allowed: bool
 
 
 class FindingRow(NamedTuple):
-    of: str
+    class_link: str
     status: str
     message: str
-    ways: list[OfferedFix]
+    fixes: list[OfferedFix]
 
 
 @dataclass
@@ -36,56 +37,50 @@ class _RowBuilder:
     user: User
 
     def __post_init__(self) -> None:
-        self._may: dict[tuple[FixRole, bool], bool] = {}
+        self._allowed: dict[tuple[FixRole, bool], bool] = {}
 
     def _may_fix(self, who: FixRole, workload_class: WorkloadClass | None) -> bool:
         # Apart from ownership, permissions are the same for every class, so one check covers all classes.
         key = who, workload_class is not None and workload_class.owner_id == self.user.pk
-        if key not in self._may:
-            self._may[key] = who.includes(self.user, workload_class)
-        return self._may[key]
+        if key not in self._allowed:
+            self._allowed[key] = who.includes(self.user, workload_class)
+        return self._allowed[key]
 
     def offer_fix(self, finding: Finding, fix: Fix, style: str = "") -> OfferedFix:
-        is_theirs = self._may_fix(fix.who, finding.workload_class)
-        if fix.target is None or not is_theirs:
-            return OfferedFix(fix, None, is_theirs)
-        url = (
-            cells.url(fix.target, fix.action)
-            if isinstance(fix.target, type)
-            else cells.object_url(fix.target, fix.action)
-        )
+        is_allowed = self._may_fix(fix.who, finding.workload_class)
+        if fix.target is None or not is_allowed:
+            return OfferedFix(fix, None, is_allowed)
+        get_url: Callable[..., str] = cells.url if isinstance(fix.target, type) else cells.object_url
+        url = get_url(fix.target, fix.action)
         back = {"next": reverse("admin:readiness")} if fix.action == "edit" else {}
         if query := {**fix.initial, **back}:
             url = cells.with_query(url, query)
-        return OfferedFix(fix, Button(fix.what, url, posts=fix.action == "keep_boundary", style=style), is_theirs)
+        return OfferedFix(fix, Button(fix.what, url, posts=fix.action == "keep_boundary", style=style), is_allowed)
 
     def build_row(self, finding: Finding, *, is_next: bool = False) -> FindingRow:
-        ways = [
+        fixes = [
             self.offer_fix(finding, fix, "primary" if is_next and not index else "")
             for index, fix in enumerate(finding.fixes)
         ]
-        of = cells.link(finding.workload_class) if finding.workload_class else ""
-        return FindingRow(of, cells.state(finding.status), finding.message, ways)
+        class_link = cells.link(finding.workload_class) if finding.workload_class else ""
+        return FindingRow(class_link, cells.state(finding.status), finding.message, fixes)
 
 
 def readiness_view(request: HttpRequest) -> HttpResponse:
-    found, reader = checklist.build_checklist(), _RowBuilder(get_user(request))
-    order, step = list(CheckStatus), found.next_step
-    items = [
-        (
-            item,
-            [reader.build_row(found) for found in sorted(item.findings, key=lambda found: order.index(found.status))],
-        )
-        for item in found.items
-    ]
+    result, builder = checklist.build_checklist(), _RowBuilder(get_user(request))
+    order, step = list(CheckStatus), result.next_step
+    items = []
+    for item in result.items:
+        findings = sorted(item.findings, key=lambda finding: order.index(finding.status))
+        items.append((item, list(map(builder.build_row, findings))))
     return render(
         request,
         "readiness",
         "Readiness",
-        checklist=found,
+        checklist=result,
         items=items,
         step=step,
-        next_line=step and reader.build_row(step.finding, is_next=True),
+        next_row=step and builder.build_row(step.finding, is_next=True),
         watches=checklist.WATCHED_EVENT_TYPES,
     )
 

@@ -27,7 +27,7 @@ async def find_accessibility_faults(page):
     return faults + ["too wide"] * await page.evaluate("document.documentElement.scrollWidth > innerWidth")
 
 
-def test_the_daily_pages_suit_everyone(console, host, chromium_path):
+def test_the_main_pages_are_accessible(console, host, chromium_path):
     group = add_group(host)
     outcome = {
         "failure": Failure(ErrorKind.TIMEOUT, "timeout", "It waited for " + "x" * 200),
@@ -39,7 +39,7 @@ def test_the_daily_pages_suit_everyone(console, host, chromium_path):
     claim_job(group)
     add_alert(submit().workload_class)
     add_incident(add_host("a-long-name-" * 5 + "1"), state="held")
-    addresses = [
+    urls = [
         "/admin/",
         cells.url(Host, "map"),
         cells.url(Job),
@@ -47,17 +47,17 @@ def test_the_daily_pages_suit_everyone(console, host, chromium_path):
         cells.object_url(failed, "tried"),
     ]
 
-    async def look():
+    async def check():
         async with open_browser_page(console, chromium_path) as page:
-            for address in addresses:
-                await page.goto(address)
+            for url in urls:
+                await page.goto(url)
                 for theme, size in (("light", PHONE), ("dark", DESKTOP)):
                     await page.set_viewport_size(size)
                     await page.evaluate("theme => document.documentElement.className = theme", theme)
-                    assert await find_accessibility_faults(page) == [], (address, theme)
+                    assert await find_accessibility_faults(page) == [], (url, theme)
             await _check_keyboard_navigation(page)
 
-    async_to_sync(look)()
+    async_to_sync(check)()
 
 
 async def _check_keyboard_navigation(page):

@@ -250,7 +250,7 @@ def assert_refused(response, role, name):
         assert response.status_code == (404 if name.startswith("core_token") else 403), (role, name)
 
 
-def test_the_tables_have_every_address():
+def test_the_tables_have_every_url():
     def names(patterns):
         for pattern in patterns:
             yield from names(pattern.url_patterns) if isinstance(pattern, URLResolver) else [pattern.name]

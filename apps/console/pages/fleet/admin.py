@@ -1,6 +1,7 @@
 """Pages for hosts, groups and leases. They are read-only, apart from the operators' controls."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypedDict
 
 from django.contrib import admin
 from django.contrib.auth.models import User
@@ -17,6 +18,7 @@ from apps.console.pages.event_admin import history_table
 from apps.console.pages.fleet import fleet_map, host_limits
 from apps.console.pages.incidents import signal_sections
 from apps.console.pages.releases import release_admin
+from apps.console.pages.row_types import GroupRow, WithAnnotations
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Group, GroupState, Host, HostState
@@ -40,20 +42,19 @@ _SANDBOX_RULE = (
 _STARTUP_STAGES = {"join": "joining", "workers": "workers", "browser": "browser", "first_job": "first job"}
 
 
+class _Usage(TypedDict):
+    usage: host_limits.HostUsage
+
+
+HostRow = WithAnnotations[Host, _Usage]
+
+
 def _format_size(size: int | None) -> str:
     return cells.NOTHING if size is None else filesizeformat(size)
 
 
-class ControllableAdmin(ConsoleAdmin):
-    def get_buttons(self, user: User, row: Host | Group) -> Iterator[Button]:
-        return operator_controls.get_buttons(user, row)
-
-    def get_extra_urls(self) -> list[URLPattern]:
-        return operator_controls.get_urls(self)
-
-
-class HostAdmin(ControllableAdmin):
-    list_display = ["name", "status", "running", "place", "sandbox", "memory", "heard"]
+class HostAdmin(ConsoleAdmin):
+    list_display = ["name", "state", "running", "region_and_shape", "sandbox", "memory_free", "last_heard"]
     list_filter = [state_filter(HostState), name_filter("region", Region)]
     search_fields = ["name", "zone"]
     search_help_text = "Name or zone"
@@ -64,50 +65,45 @@ class HostAdmin(ControllableAdmin):
     def get_rows(self) -> QuerySet[Host]:
         return Host.objects.select_related("region", "dedicated_to")
 
-    def prepare_rows(self, hosts: Sequence[Host]) -> None:
-        host_limits.prepare(hosts)
+    def prepare_rows(self, hosts: Sequence[HostRow]) -> None:
+        for host, usage in zip(hosts, host_limits.load_usage(hosts), strict=True):
+            host.usage = usage
 
     def get_extra_urls(self) -> list[URLPattern]:
-        return [self.path("map/", "map", fleet_map.fleet_map_view, READ_METHODS), *super().get_extra_urls()]
+        return [self.path("map/", "map", fleet_map.fleet_map_view, READ_METHODS), *operator_controls.get_urls(self)]
 
-    def get_buttons(self, user: User, host: Host | Group) -> Iterator[Button]:
-        assert isinstance(host, Host)
-        yield from super().get_buttons(user, host)
+    def get_buttons(self, user: User, host: Host) -> Iterator[Button]:
+        yield from operator_controls.get_buttons(user, host)
         yield from signal_sections.incident_buttons(user, host)
 
     def get_watches(self, host: Host) -> str:
         return f"{self.watches} {signal_sections.WATCHES}"
 
-    @admin.display(description="State")
-    def status(self, host: Host) -> str:
-        return cells.stacked(cells.label(*condition) for condition in host_limits.get_conditions(host))
+    def state(self, host: HostRow) -> str:
+        return cells.stacked(cells.label(*condition) for condition in host.usage.conditions)
 
     @admin.display(description="Running, of its limit")
-    def running(self, host: Host) -> str:
-        return host_limits.meters(host)
+    def running(self, host: HostRow) -> str:
+        return host.usage.render_meters()
 
-    @admin.display(description="Region and shape")
-    def place(self, host: Host) -> str:
-        dedicated = host.dedicated_to and cells.joined(["dedicated to", cells.link(host.dedicated_to)], " ")
-        return cells.stacked(
-            [cells.with_note(cells.link(host.region), dedicated), cells.narrow(cells.with_note("", host.shape))]
-        )
+    def region_and_shape(self, host: Host) -> str:
+        dedicated = host.dedicated_to and cells.spaced("dedicated to", cells.link(host.dedicated_to))
+        region = cells.with_note(cells.link(host.region), dedicated)
+        return cells.stacked([region, cells.narrow(cells.note(host.shape))])
 
     def sandbox(self, host: Host) -> str:
         return _SANDBOX_LABELS[host.sandboxed]
 
-    @admin.display(description="Memory free")
-    def memory(self, host: Host) -> str:
+    def memory_free(self, host: Host) -> str:
         return cells.narrow(f"{filesizeformat(host.memory_available_bytes)} of {filesizeformat(host.memory_bytes)}")
 
-    @admin.display(description="Last heard")
-    def heard(self, host: Host) -> str:
+    def last_heard(self, host: Host) -> str:
         return cells.ago(host.heartbeat_at)
 
-    def get_sections(self, user: User, host: Host) -> Iterator[Section]:
+    def get_sections(self, user: User, host: HostRow) -> Iterator[Section]:
         self.prepare_rows([host])
         yield from operator_controls.mode_banners(host)
-        yield from host_limits.get_banners(host)
+        yield from host.usage.get_banners()
         yield from signal_sections.alert_banners(host)
         yield from release_admin.missing_release_banners(host)
         if host.note:
@@ -115,46 +111,37 @@ class HostAdmin(ControllableAdmin):
         if host.shortage:
             yield Banner(f"It is short of {host.shortage}", "It starts no job until it has more.", Colour.DANGER)
         stages = [
-            (name, cells.format_duration(host.stages_s[key]))
-            for key, name in _STARTUP_STAGES.items()
-            if key in host.stages_s
+            (name, cells.duration(host.stages_s[key])) for key, name in _STARTUP_STAGES.items() if key in host.stages_s
         ]
-        yield Facts(
-            "Host",
-            {
-                "State": cells.state(HostState(host.state)),
-                "Mode": cells.state(Mode(host.mode)),
-                "Shape": host.shape,
-                "Region": cells.link(host.region),
-                "Zone": cells.plain(host.zone),
-                "Network class": cells.plain(host.network_class),
-                "Dedicated to": cells.link(host.dedicated_to),
-                "Releases": cells.links(host.releases.all()),
-                "Machine": host.machine.split()[0],
-                "Joined": cells.timestamp(host.joined_at),
-                "Ready": cells.timestamp(host.ready_at),
-                "Ready after": cells.format_duration(sum(host.stages_s.values())) if host.stages_s else cells.NOTHING,
-                "Last heard": self.heard(host),
-            },
-            footer=cells.joined(["Start-up took:", cells.pairs(stages)], " ") if stages else "",
-        )
-        yield host_limits.host_limits_table(host)
+        facts = {
+            "State": cells.state(HostState(host.state)),
+            "Mode": cells.state(Mode(host.mode)),
+            "Shape": host.shape,
+            "Region": cells.link(host.region),
+            "Zone": cells.plain(host.zone),
+            "Network class": cells.plain(host.network_class),
+            "Dedicated to": cells.link(host.dedicated_to),
+            "Releases": cells.links(host.releases.all()),
+            "Machine": host.machine.split()[0],
+            "Joined": cells.timestamp(host.joined_at),
+            "Ready": cells.timestamp(host.ready_at),
+            "Ready after": cells.duration(sum(host.stages_s.values())) if host.stages_s else cells.NOTHING,
+            "Last heard": self.last_heard(host),
+        }
+        yield Facts("Host", facts, footer=cells.spaced("Start-up took:", cells.pairs(stages)) if stages else "")
+        yield host.usage.build_table()
         yield signal_sections.host_section(host)
-        yield Facts(
-            "Resources",
-            {
-                "CPUs": cells.plain(host.cpus),
-                "Memory free": self.memory(host),
-                "Emergency threshold": cells.with_note(f"{host.emergency_memory * 100:g}%", "of memory free"),
-                "Disk free": _format_size(host.disk_free_bytes),
-                "Processes and threads free": (
-                    cells.with_note(str(pids.available), f"of {pids.limit}")
-                    if (pids := host.pids)
-                    else "No cgroup limit"
-                ),
-                "Least time between starts": cells.format_duration(host.start_interval_s),
-            },
-        )
+        resources = {
+            "CPUs": cells.plain(host.cpus),
+            "Memory free": self.memory_free(host),
+            "Emergency threshold": cells.with_note(f"{host.emergency_memory * 100:g}%", "of memory free"),
+            "Disk free": _format_size(host.disk_free_bytes),
+            "Processes and threads free": (
+                cells.with_note(str(pids.available), f"of {pids.limit}") if (pids := host.pids) else "No cgroup limit"
+            ),
+            "Least time between starts": cells.duration(host.start_interval_s),
+        }
+        yield Facts("Resources", resources)
         yield {
             True: Banner("The sandbox is on", "Pages run inside Chromium's sandbox.", Colour.SUCCESS, _SANDBOX_RULE),
             False: Banner("The sandbox is off", host.sandbox_note, Colour.DANGER, _SANDBOX_RULE),
@@ -166,8 +153,8 @@ class HostAdmin(ControllableAdmin):
         yield history_table("host", host.name)
 
 
-class GroupAdmin(ControllableAdmin):
-    list_display = ["id", "status", "running", "host", "shares", "release", "sandbox", "created_at"]
+class GroupAdmin(ConsoleAdmin):
+    list_display = ["id", "state", "running", "host", "pool", "release", "sandbox", "created_at"]
     list_filter = [state_filter(GroupState), name_filter("host", Host), name_filter("release", Release)]
     search_fields = ["=id", "host__name", "pool", "reason"]
     search_help_text = "Number, host, pool or reason"
@@ -178,59 +165,59 @@ class GroupAdmin(ControllableAdmin):
     def get_rows(self) -> QuerySet[Group]:
         return Group.objects.select_related("host", "release").annotate(running=leases.count_slots("group"))
 
-    @admin.display(description="State")
-    def status(self, group: Group) -> str:
+    def state(self, group: Group) -> str:
         state = cells.state(GroupState(group.state))
         if get_mode(group) == Mode.PAUSED:
-            state = cells.joined([state, cells.state(Mode.PAUSED)], " ")
+            state = cells.spaced(state, cells.state(Mode.PAUSED))
         retiring = "retiring: " if group.reason and group.state == GroupState.ACTIVE else ""
         return cells.with_note(state, retiring + group.reason.replace("_", " "))
 
     @admin.display(description="Running, of its limit")
-    def running(self, group: Group) -> str:
-        return cells.NOTHING if group.state == GroupState.CLOSED else cells.meter(vars(group)["running"], group.limit)
+    def running(self, group: GroupRow) -> str:
+        return cells.NOTHING if group.state == GroupState.CLOSED else cells.meter(group.running, group.limit)
 
-    @admin.display(description="Pool")
-    def shares(self, group: Group) -> str:
-        return group.pool or cells.with_note("", "one job only")
+    def pool(self, group: Group) -> str:
+        return group.pool or cells.note("one job only")
 
     def sandbox(self, group: Group) -> str:
         return _SANDBOX_LABELS[group.sandboxed]
 
-    def get_sections(self, user: User, group: Group) -> Iterator[Section]:
+    def get_sections(self, user: User, group: GroupRow) -> Iterator[Section]:
         is_open = group.state != GroupState.CLOSED
         if is_open:
             yield from operator_controls.mode_banners(group)
-        yield Facts(
-            "Group",
-            {
-                "State": self.status(group),
-                "Mode": cells.state(get_mode(group)) if is_open else cells.NOTHING,
-                "Running, of its limit": self.running(group),
-                "Host": cells.link(group.host),
-                "Release": cells.link(group.release),
-                "Pool": self.shares(group),
-                "Sandbox": self.sandbox(group),
-                "Residual memory": _format_size(group.residual_bytes),
-                "Process ids": cells.joined(f"{role} {pid}" for role, pid in group.pids.items()),
-                "Created": cells.timestamp(group.created_at),
-                "Ready": cells.timestamp(group.ready_at),
-                "Last heard": cells.timestamp(group.heartbeat_at),
-                "Closed": cells.timestamp(group.closed_at),
-            },
-        )
+        facts = {
+            "State": self.state(group),
+            "Mode": cells.state(get_mode(group)) if is_open else cells.NOTHING,
+            "Running, of its limit": self.running(group),
+            "Host": cells.link(group.host),
+            "Release": cells.link(group.release),
+            "Pool": self.pool(group),
+            "Sandbox": self.sandbox(group),
+            "Residual memory": _format_size(group.residual_bytes),
+            "Process ids": cells.joined(f"{role} {pid}" for role, pid in group.pids.items()),
+            "Created": cells.timestamp(group.created_at),
+            "Ready": cells.timestamp(group.ready_at),
+            "Last heard": cells.timestamp(group.heartbeat_at),
+            "Closed": cells.timestamp(group.closed_at),
+        }
+        yield Facts("Group", facts)
         if group.detail:
             yield Code("What the failed launch said", group.detail)
-        page = get_admin(Lease)
-        holding = page.get_rows().filter(group=group, released_at=None).order_by("-id")
-        yield page.build_table(
-            "Slots taken", holding, empty="No job is running here.", without=["group", "host", "ended_at"]
-        )
+        lease_admin, without = get_admin(Lease), ["group", "host", "ended_at"]
+        holding = lease_admin.get_rows().filter(group=group, released_at=None).order_by("-id")
+        yield lease_admin.build_table("Slots taken", holding, empty="No job is running here.", without=without)
         yield history_table("group", group.pk)
+
+    def get_buttons(self, user: User, group: Group) -> Iterator[Button]:
+        return operator_controls.get_buttons(user, group)
+
+    def get_extra_urls(self) -> list[URLPattern]:
+        return operator_controls.get_urls(self)
 
 
 class LeaseAdmin(ConsoleAdmin):
-    list_display = ["id", "status", "its_context", "for_job", "host", "group", "identity", "started", "ended_at"]
+    list_display = ["id", "state", "context", "job", "host", "group", "identity", "started", "ended_at"]
     list_filter = [
         condition_filter(
             "state", {"live": Q(released_at=None), "released": Q(released_at__isnull=False), "fenced": Q(fenced=True)}
@@ -245,19 +232,16 @@ class LeaseAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet[Lease]:
         return Lease.objects.select_related("attempt", "group__host", "identity")
 
-    @admin.display(description="State")
-    def status(self, lease: Lease) -> str:
+    def state(self, lease: Lease) -> str:
         if lease.ended_at is None:
             return cells.label("Live", Colour.INFO)
         ended = cells.label("Fenced", Colour.DANGER) if lease.fenced else cells.label("Ended")
         return ended if lease.released_at else cells.with_note(ended, "its slot is still taken")
 
-    @admin.display(description="Context")
-    def its_context(self, lease: Lease) -> str:
+    def context(self, lease: Lease) -> str:
         return cells.state(ContextState(lease.context))
 
-    @admin.display(description="Job")
-    def for_job(self, lease: Lease) -> str:
+    def job(self, lease: Lease) -> str:
         job = cells.job_link(lease.job_id)
         return cells.with_note(job, f"attempt {lease.attempt.number}")
 
@@ -268,19 +252,17 @@ class LeaseAdmin(ConsoleAdmin):
         return cells.timestamp(lease.attempt.started_at)
 
     def get_sections(self, user: User, lease: Lease) -> Iterator[Section]:
-        yield Facts(
-            "Lease",
-            {
-                "State": self.status(lease),
-                "Context": self.its_context(lease),
-                "Job": self.for_job(lease),
-                "Host": self.host(lease),
-                "Group": cells.link(lease.group),
-                "Identity": cells.link(lease.identity),
-                "Started": self.started(lease),
-                "Lapses unless renewed": cells.timestamp(None if lease.ended_at else lease.expires_at),
-                "Deadline": cells.timestamp(lease.deadline_at),
-                "Ended": cells.timestamp(lease.ended_at),
-                "Slot returned": cells.timestamp(lease.released_at),
-            },
-        )
+        facts = {
+            "State": self.state(lease),
+            "Context": self.context(lease),
+            "Job": self.job(lease),
+            "Host": self.host(lease),
+            "Group": cells.link(lease.group),
+            "Identity": cells.link(lease.identity),
+            "Started": self.started(lease),
+            "Lapses unless renewed": cells.timestamp(None if lease.ended_at else lease.expires_at),
+            "Deadline": cells.timestamp(lease.deadline_at),
+            "Ended": cells.timestamp(lease.ended_at),
+            "Slot returned": cells.timestamp(lease.released_at),
+        }
+        yield Facts("Lease", facts)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 from uuid import UUID
@@ -14,12 +14,13 @@ from django.utils.safestring import mark_safe
 
 from apps.console.components import cells
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.fleet import host_limits
+from apps.console.pages.fleet.host_limits import HostUsage, load_usage
 from apps.console.pages.operator_controls import FROM_FLEET_MAP
 from apps.core.rendering.formats import pluralize
 from apps.core.rendering.sections import Button
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Group, GroupState, Host, HostState
+from apps.incidents.models import Incident
 from apps.jobs import controls
 from apps.jobs.lifecycle import leases
 from apps.jobs.models import ContextState, Job
@@ -45,7 +46,6 @@ _SEVERITY_ORDER = [Colour.SUCCESS, Colour.NEUTRAL, Colour.INFO, Colour.WARNING, 
 
 
 class ContextRow(NamedTuple):
-    group_id: int
     state: ContextState
     job_id: UUID
     class_name: str
@@ -53,21 +53,18 @@ class ContextRow(NamedTuple):
     is_fenced: bool
 
 
-class HostTile(NamedTuple):
-    host: Host
-    colour: Colour
-    conditions: list[tuple[str, Colour]]
+def _get_colour(usage: HostUsage) -> Colour:
+    return max((colour for _, colour in usage.conditions), key=_SEVERITY_ORDER.index)
 
 
-def _build_tile(host: Host) -> HostTile:
-    conditions = list(host_limits.get_conditions(host))
-    return HostTile(host, max((colour for _, colour in conditions), key=_SEVERITY_ORDER.index), conditions)
+def _count(values: Iterable[object]) -> str:
+    return ", ".join(f"{count} {value}" for value, count in Counter(values).items())
 
 
-_TABS: dict[str, tuple[str, Callable[[HostTile], bool]]] = {
-    "": ("All in service", lambda tile: tile.host.mode != Mode.RETIRED),
-    "trouble": ("Worth a look", lambda tile: tile.host.mode != Mode.RETIRED and tile.colour != Colour.SUCCESS),
-    "retired": ("Retired", lambda tile: tile.host.mode == Mode.RETIRED),
+_TABS: dict[str, tuple[str, Callable[[HostUsage], bool]]] = {
+    "": ("All in service", lambda usage: usage.host.mode != Mode.RETIRED),
+    "trouble": ("Worth a look", lambda usage: usage.host.mode != Mode.RETIRED and _get_colour(usage) != Colour.SUCCESS),
+    "retired": ("Retired", lambda usage: usage.host.mode == Mode.RETIRED),
 }
 
 
@@ -85,8 +82,8 @@ class _MapRenderer:
             self.groups[group.host_id].append(group)
         slots = leases.holding_slots().filter(group__host__in=hosts).exclude(context=ContextState.CLOSED)
         columns = "group", "context", "job", "job__workload_class__name", "attempt__started_at", "fenced"
-        for row in slots.order_by("id").values_list(*columns):
-            self.contexts[row[0]].append(ContextRow(row[0], ContextState(row[1]), *row[2:]))
+        for group_id, state, *rest in slots.order_by("id").values_list(*columns):
+            self.contexts[group_id].append(ContextRow(ContextState(state), *rest))
 
     def _render_controls(self, target: Host | Group) -> str:
         # The permission check costs a query, and gives the same result for targets of the same type, state and mode.
@@ -114,13 +111,9 @@ class _MapRenderer:
             return '<div class="ll-dots ll-note">No job is running.</div>'
         if self.is_detailed:
             return f'<div class="ll-contexts">{"".join(map(self._render_context, contexts))}</div>'
-        states = ", ".join(
-            f"{count} {state}" for state, count in Counter(context.state for context in contexts).items()
-        )
+        states = _count(context.state for context in contexts)
         marks = "".join(_DOTS[context.state] for context in contexts)
-        classes = ", ".join(
-            f"{count} {name}" for name, count in Counter(context.class_name for context in contexts).items()
-        )
+        classes = _count(context.class_name for context in contexts)
         return (
             f'<div class="ll-dots"><span role="img" aria-label="Contexts: {states}">{marks}</span> '
             f'<span class="ll-note">{escape(classes)} · {cells.age(contexts[0].started_at)}</span></div>'
@@ -142,16 +135,16 @@ class _MapRenderer:
             f"</div>{self._render_contexts(group)}</div>"
         )
 
-    def render_host(self, tile: HostTile) -> str:
-        host = tile.host
-        labels = " ".join(cells.label(*condition) for condition in tile.conditions)
-        notes = "".join(f"<p>{note}</p>" for note in _host_notes(host))
+    def render_host(self, usage: HostUsage) -> str:
+        host = usage.host
+        labels = " ".join(cells.label(*condition) for condition in usage.conditions)
+        notes = "".join(f"<p>{note}</p>" for note in _host_notes(usage))
         groups = "".join(map(self._render_group, self.groups[host.pk])) or '<p class="ll-note">No browser is open.</p>'
         is_online = host.state not in _OFFLINE_STATES
-        title, memory = f"<h3>{cells.link(host)}</h3> {labels}", _memory_gauge(host) if is_online else ""
+        title, memory = f"<h3>{cells.link(host)}</h3> {labels}", _memory_gauge(usage) if is_online else ""
         if self.is_detailed:
             where = escape(" · ".join(filter(None, [host.zone, host.shape])))
-            meters = host_limits.meters(host) if is_online else ""
+            meters = usage.render_meters() if is_online else ""
             body = (
                 f'<div class="ll-line">{title} {self._render_controls(host)}</div>{notes}<div class="ll-figures">'
                 f'<div>{meters}</div><div>{memory}<p class="ll-note">{where}</p></div></div>{groups}'
@@ -161,25 +154,26 @@ class _MapRenderer:
                 f'<div class="ll-line">{title} <span class="ll-note">{escape(host.zone)}</span></div>{notes}{groups}'
                 f'<div class="ll-line ll-foot">{memory}{self._render_controls(host)}</div>'
             )
-        start = f'<section class="ll-card ll-host ll-{tile.colour}" data-key="host {host.pk}">'
+        start = f'<section class="ll-card ll-host ll-{_get_colour(usage)}" data-key="host {host.pk}">'
         return mark_safe(f"{start}{body}</section>")
 
 
-def _host_notes(host: Host) -> Iterator[str]:
+def _host_notes(usage: HostUsage) -> Iterator[str]:
+    host = usage.host
     if host.state in _OFFLINE_STATES:
         yield f"Last heard {cells.ago(host.heartbeat_at)}."
     if host.note:
         yield escape(host.note)
     if host.dedicated_to:
         yield f"Dedicated to {cells.link(host.dedicated_to)}."
-    if incidents := host_limits.incident_links(host):
-        yield f"Held back by {incidents}."
+    if usage.restraints:
+        yield f"Held back by {cells.links(Incident(pk=restraint.incident_id) for restraint in usage.restraints)}."
 
 
-def _memory_gauge(host: Host) -> str:
+def _memory_gauge(usage: HostUsage) -> str:
     """Draw the memory in use. The line marks the emergency threshold, and the gap before it is the margin."""
-    free, threshold = host.memory_share, host_limits.get_emergency_memory(host)
-    margin = f"{(free - threshold) * host.memory_bytes / 2**30:.1f} GB" if free > threshold else "No"
+    free, threshold = usage.host.memory_share, usage.emergency_memory
+    margin = f"{(free - threshold) * usage.host.memory_bytes / 2**30:.1f} GB" if free > threshold else "No"
     return (
         f'<div class="ll-memory ll-{Colour.NEUTRAL if free > threshold else Colour.DANGER}" '
         f'title="{free:.0%} of its memory is free. Starts stop below {threshold:.0%}.">'
@@ -195,35 +189,33 @@ def _natural_sort_key(host: Host) -> tuple[str, str]:
 
 
 def fleet_map_view(request: HttpRequest) -> HttpResponse:
-    hosts = sorted(
-        Host.objects.select_related("region", "dedicated_to").defer(*_DEFERRED_FIELDS), key=_natural_sort_key
-    )
-    host_limits.prepare(hosts)
-    query, view = request.GET.get("q", "").strip(), request.GET.get("show", "")
-    view = view if view in _TABS else ""
-    matches = [_build_tile(host) for host in hosts if query.lower() in f"{host.name} {host.zone} {host.region}".lower()]
-    tiles = list(filter(_TABS[view][1], matches))
-    drawing = _MapRenderer(get_user(request), [tile.host for tile in tiles])
+    hosts = list(Host.objects.select_related("region", "dedicated_to").defer(*_DEFERRED_FIELDS))
+    query, tab = request.GET.get("q", "").strip(), request.GET.get("show", "")
+    tab = tab if tab in _TABS else ""
+    matching = [host for host in hosts if query.lower() in f"{host.name} {host.zone} {host.region}".lower()]
+    matches = list(load_usage(sorted(matching, key=_natural_sort_key)))
+    shown = list(filter(_TABS[tab][1], matches))
+    renderer = _MapRenderer(get_user(request), [usage.host for usage in shown])
     regions = defaultdict(list)
-    for tile in tiles:
-        regions[tile.host.region.name].append(drawing.render_host(tile))
+    for usage in shown:
+        regions[usage.host.region.name].append(renderer.render_host(usage))
     totals = [
-        pluralize(len(tiles), "host"),
-        pluralize(sum(map(len, drawing.groups.values())), "group"),
-        pluralize(sum(map(len, drawing.contexts.values())), "context"),
+        pluralize(len(shown), "host"),
+        pluralize(sum(map(len, renderer.groups.values())), "group"),
+        pluralize(sum(map(len, renderer.contexts.values())), "context"),
     ]
     return render(
         request,
-        "fleet",
+        "fleet_map",
         "Fleet",
         has_hosts=bool(hosts),
         query=query,
-        view=view,
-        views=[(name, title, sum(map(includes, matches))) for name, (title, includes) in _TABS.items()],
+        current_tab=tab,
+        tabs=[(name, title, sum(map(includes, matches))) for name, (title, includes) in _TABS.items()],
         totals=" · ".join(totals),
         legend=[(mark_safe(mark), state.label) for state, mark in _DOTS.items()],
         regions=list(regions.items()),
-        is_detailed=drawing.is_detailed,
+        is_detailed=renderer.is_detailed,
         buttons=[Button("As a table", cells.url(Host))],
         watches="clock host group job lease class measurement incident",
     )

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from apps.console.components import cells, signal_charts
-from apps.console.components.changelist import choice_filter, name_filter, state_filter
+from apps.console.components.changelist import CLASS_FILTER, enum_filter, name_filter, state_filter
 from apps.console.components.sections import Code
 from apps.console.components.time_charts import TimeAxis, TimeMark
 from apps.console.pages.base_admin import ConsoleAdmin
@@ -24,7 +23,7 @@ from apps.incidents.metrics import history as readings
 from apps.incidents.models import Alert, AlertKind, AlertState, Incident, Scope
 from apps.jobs import controls
 from apps.jobs.controls import Control, ControlTarget
-from apps.policies.models import Release, WorkloadClass
+from apps.policies.models import Release
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.promotion import services as promotion_services
 
@@ -84,34 +83,21 @@ def _build_charts(alert: Alert) -> Charts:
     """Chart the signal over a short and a long period, since the trend may have taken two minutes or four hours."""
     target, signal, now = _get_target(alert), _CHART_BY_KIND[AlertKind(alert.kind)], timezone.now()
     end = min(now, alert.cleared_at + periods.to_timedelta(periods.TREND)) if alert.cleared_at else now
-    marks = [
-        TimeMark(at.timestamp(), name)
-        for name, at in (("raised", alert.raised_at), ("cleared", alert.cleared_at))
-        if at
-    ]
+    times = {"raised": alert.raised_at, "cleared": alert.cleared_at}
+    marks = [TimeMark(at.timestamp(), name) for name, at in times.items() if at]
     charts = []
-    for before in (
-        periods.to_timedelta(2 * periods.TREND),
-        periods.to_timedelta(periods.SUMMARY * max(alert_services.SLOW_WINDOWS)),
-    ):
+    for before in map(periods.to_timedelta, (2 * periods.TREND, periods.SUMMARY * max(alert_services.SLOW_WINDOWS))):
         start = alert.raised_at - before
         stored = readings.get_readings_between(Scope(controls.get_kind(target)), controls.get_name(target), start, end)
         axis = TimeAxis(start.timestamp(), end.timestamp(), marks)
         chart = signal.draw({alert.where: [signal_charts.to_point(reading) for reading in stored]}, axis)
-        charts.append(
-            replace(chart, title=f"{chart.title}, from {cells.format_duration(before.total_seconds())} before")
-        )
+        charts.append(replace(chart, title=f"{chart.title}, from {cells.duration(before.total_seconds())} before"))
     return Charts("The signal", charts)
 
 
 class AlertAdmin(ConsoleAdmin):
-    list_display = ["number", "status", "what", "where", "its_incident", "raised_at", "cleared_at"]
-    list_filter = [
-        state_filter(AlertState),
-        choice_filter("kind", lambda: AlertKind.choices, lambda value: Q(kind=value)),
-        name_filter("class", WorkloadClass, "workload_class"),
-        name_filter("host", Host),
-    ]
+    list_display = ["alert", "state", "what", "where", "incident", "raised_at", "cleared_at"]
+    list_filter = [state_filter(AlertState), enum_filter("kind", AlertKind), CLASS_FILTER, name_filter("host", Host)]
     ordering = ["-id"]
     empty_message = "There has been no alert. Loadline raises one when a trend leads towards trouble."
     watches = "alert incident"
@@ -119,12 +105,10 @@ class AlertAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet[Alert]:
         return Alert.objects.select_related("host", "group", "workload_class").defer("workload_class__representative")
 
-    @admin.display(description="Alert")
-    def number(self, alert: Alert) -> str:
+    def alert(self, alert: Alert) -> str:
         return cells.link(alert)
 
-    @admin.display(description="State")
-    def status(self, alert: Alert) -> str:
+    def state(self, alert: Alert) -> str:
         return cells.state(AlertState(alert.state))
 
     def what(self, alert: Alert) -> str:
@@ -133,8 +117,7 @@ class AlertAdmin(ConsoleAdmin):
     def where(self, alert: Alert) -> str:
         return cells.link(_get_target(alert), alert.where)
 
-    @admin.display(description="Incident")
-    def its_incident(self, alert: Alert) -> str:
+    def incident(self, alert: Alert) -> str:
         return cells.link(Incident(pk=alert.incident_id) if alert.incident_id else None)
 
     def get_sections(self, user: User, alert: Alert) -> Iterator[Section]:
@@ -146,17 +129,15 @@ class AlertAdmin(ConsoleAdmin):
         yield _build_charts(alert)
         if is_open:
             yield Code("The command for it", alert.command, can_copy=True)
-        yield Facts(
-            "Alert",
-            {
-                "State": self.status(alert),
-                "Where": cells.joined([self.where(alert), _mode_labels(_get_target(alert))], " "),
-                "Incident": self.its_incident(alert),
-                "Raised": cells.timestamp(alert.raised_at),
-                "Its rule last held": cells.timestamp(alert.seen_at),
-                "Cleared": cells.timestamp(alert.cleared_at),
-            },
-        )
+        facts = {
+            "State": self.state(alert),
+            "Where": cells.spaced(self.where(alert), _mode_labels(_get_target(alert))),
+            "Incident": self.incident(alert),
+            "Raised": cells.timestamp(alert.raised_at),
+            "Its rule last held": cells.timestamp(alert.seen_at),
+            "Cleared": cells.timestamp(alert.cleared_at),
+        }
+        yield Facts("Alert", facts)
         yield history_table("alert", alert.pk)
 
     def get_watches(self, alert: Alert) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import OuterRef, Q, QuerySet, Subquery, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
@@ -10,9 +9,10 @@ from django.urls import URLPattern
 from django.utils.http import content_disposition_header
 
 from apps.console.components import cells
-from apps.console.components.changelist import choice_filter, name_filter
-from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.components.changelist import choice_filter, enum_filter, name_filter
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.incidents import incident_forms, incident_sections
+from apps.console.pages.row_types import IncidentRow
 from apps.core.rendering.sections import Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Host, Level, Restraint
@@ -51,21 +51,16 @@ def _get_next_step(user: User, incident: Incident) -> tuple[str, list[Button]]:
     if state == IncidentState.CLOSED:
         return "", []
     if state == IncidentState.VERIFIED:
-        advice, view, who_may = (
-            _NEXT_STEP_ADVICE[state],
-            "authorise",
-            "an operator, or an approver of all of its classes",
-        )
+        advice, view = _NEXT_STEP_ADVICE[state], "authorise"
+        who_may = "an operator, or an approver of all of its classes"
     elif incident_services.needs_review(incident):
         advice, view, who_may = _REVIEW_ADVICE[state], "review", "an operator" if host else "its owner or an operator"
     elif host and state == IncidentState.CONTAINING:
         can_retire = controls.Control.RETIRE in controls.get_available(user, host)
         retire = [Button("Retire the host", cells.object_url(host, "retire"))] if can_retire else []
-        return cells.code_spans(
-            incident_transitions.describe_next_step(incident)
-            if incident.cause == Cause.SILENCE
-            else _NEXT_STEP_ADVICE[state]
-        ), retire
+        is_silent = incident.cause == Cause.SILENCE
+        advice = incident_transitions.describe_next_step(incident) if is_silent else _NEXT_STEP_ADVICE[state]
+        return cells.code_spans(advice), retire
     else:
         return _NEXT_STEP_ADVICE[state], []
     if incident_services.is_waiting_for(user, incident):
@@ -87,37 +82,29 @@ def _before_and_after_table(incident: Incident) -> Table:
     for index, run in enumerate(timeline.get_before_after_runs(incident)):
         figures = run.figures
         outcome = f"{figures['succeeded']:.0f} of {figures['attempts']:.0f}" if "attempts" in figures else cells.NOTHING
-        times = [cells.format_duration(figures[name]) if name in figures else cells.NOTHING for name in _COMPARED_TIMES]
+        times = [cells.duration(figures.get(name)) for name in _COMPARED_TIMES]
         rest = timeline.format_figures({name: figures[name] for name in figures.keys() & {"recommended_limit"}})
         memory = f"{figures['memory_share']:.0%}" if "memory_share" in figures else cells.NOTHING
-        rows.append(
-            Row(
-                index,
-                [run.workload_class, run.when.capitalize(), cells.with_note(run.what, rest), outcome, *times, memory],
-            )
-        )
+        what = cells.with_note(run.what, rest)
+        rows.append(Row(index, [run.workload_class, run.when.capitalize(), what, outcome, *times, memory]))
     headings = ["Class", "When", "What", "Succeeded", *_COMPARED_TIMES.values(), "Least memory free"]
     return Table("Before and after", headings, rows, "Nothing ran before it opened, and nothing has been tried since.")
 
 
 def _markdown_view(request: HttpRequest, incident: Incident) -> HttpResponse:
-    disposition = content_disposition_header(True, f"incident-{incident.pk}.md")
-    return HttpResponse(
-        export_markdown(incident),
-        "text/markdown; charset=utf-8",
-        headers={"Content-Disposition": disposition},
-    )
+    headers = {"Content-Disposition": content_disposition_header(True, f"incident-{incident.pk}.md")}
+    return HttpResponse(export_markdown(incident), "text/markdown; charset=utf-8", headers=headers)
 
 
 class IncidentAdmin(ConsoleAdmin):
-    list_display = ["number", "status", "what", "where", "hold", "opened_at", "lasted"]
+    list_display = ["incident", "state", "cause", "where", "effect", "opened_at", "lasted"]
     list_filter = [
         choice_filter(
             "state",
             lambda: [("open", "Any but closed"), *IncidentState.choices],
             lambda value: Q(closed_at=None) if value == "open" else Q(state=value),
         ),
-        choice_filter("cause", lambda: Cause.choices, lambda value: Q(cause=value)),
+        enum_filter("cause", Cause),
         name_filter("class", WorkloadClass, "affected"),
         name_filter("host", Host),
     ]
@@ -130,36 +117,32 @@ class IncidentAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet[Incident]:
         level = Subquery(Restraint.objects.filter(pk=OuterRef("pk")).values("level"))
         rows = Incident.objects.select_related("host__region", "workload_class", "opened_by", "authorised_by")
-        return rows.defer("history", "workload_class__representative").annotate(level=level)
+        return rows.defer("history", "workload_class__representative").annotate(restraint_level=level)
 
-    @admin.display(description="Incident")
-    def number(self, incident: Incident) -> str:
+    def incident(self, incident: Incident) -> str:
         return cells.link(incident)
 
-    @admin.display(description="State")
-    def status(self, incident: Incident) -> str:
+    def state(self, incident: Incident) -> str:
         return cells.state(IncidentState(incident.state))
 
-    @admin.display(description="Cause")
-    def what(self, incident: Incident) -> str:
+    def cause(self, incident: Incident) -> str:
         return cells.narrow(Cause(incident.cause).label)
 
     def where(self, incident: Incident) -> str:
         return cells.link(incident.scope, incident.where)
 
-    @admin.display(description="Effect")
-    def hold(self, incident: Incident) -> str:
-        return cells.narrow(Level(level).label) if (level := vars(incident)["level"]) else cells.NOTHING
+    def effect(self, incident: IncidentRow) -> str:
+        return cells.narrow(Level(level).label) if (level := incident.restraint_level) else cells.NOTHING
 
     def lasted(self, incident: Incident) -> str:
         if incident.closed_at:
-            return cells.format_duration((incident.closed_at - incident.opened_at).total_seconds())
+            return cells.duration((incident.closed_at - incident.opened_at).total_seconds())
         return cells.with_note(cells.age(incident.opened_at), "so far")
 
-    def get_sections(self, user: User, incident: Incident) -> Iterator[Section]:
+    def get_sections(self, user: User, incident: IncidentRow) -> Iterator[Section]:
         prefetch_related_objects([incident], "affected")
         entries, (advice, buttons) = timeline.build_timeline(incident), _get_next_step(user, incident)
-        hold = cells.state(Level(level)) if (level := vars(incident)["level"]) else ""
+        hold = cells.state(Level(level)) if (level := incident.restraint_level) else ""
         stages = incident_sections.get_stages(incident, entries)
         yield incident_sections.IncidentProgress(incident.title, incident, stages, advice, hold, buttons)
         if checks := incident_services.get_recovery_checklist(incident):
@@ -170,7 +153,7 @@ class IncidentAdmin(ConsoleAdmin):
         yield _before_and_after_table(incident)
         alerts = get_admin(Alert)
         if related := alerts.get_rows().filter(incident=incident).order_by("id"):
-            yield alerts.build_table("Its alerts", related, without=["its_incident"])
+            yield alerts.build_table("Its alerts", related, without=["incident"])
         links = {"Where": self.where(incident), "Classes": cells.links(incident.affected.all())}
         yield Facts("Circumstances", {**timeline.get_facts(incident), **links})
 
@@ -189,9 +172,9 @@ class IncidentAdmin(ConsoleAdmin):
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.path("open/", "open", incident_forms.open_view, FORM_METHODS),
-            self.path("<pk>/note/", "note", incident_forms.note_view, FORM_METHODS),
-            self.path("<pk>/review/", "review", incident_forms.review_view, FORM_METHODS),
-            self.path("<pk>/authorise/", "authorise", incident_forms.authorise_view, FORM_METHODS),
+            self.path("open/", "open", incident_forms.open_view),
+            self.path("<pk>/note/", "note", incident_forms.note_view),
+            self.path("<pk>/review/", "review", incident_forms.review_view),
+            self.path("<pk>/authorise/", "authorise", incident_forms.authorise_view),
             self.path("<pk>/markdown/", "markdown", _markdown_view, READ_METHODS),
         ]

@@ -58,16 +58,15 @@ def can_open_any(user: User) -> bool:
     return permissions.can_operate(user) or user.owned_classes.exists()
 
 
+def _scopes_table(title: str, scopes: Iterable[Host | WorkloadClass], empty: str) -> Table:
+    rows = []
+    for scope in scopes:
+        choose = cells.button(Button("Choose", get_open_url(scope)))
+        rows.append(Row(scope.pk, [cells.link(scope), cells.state(Mode(scope.mode)), choose]))
+    return Table(title, ["Name", "Mode", ""], rows, empty)
+
+
 def _choose_scope_view(request: HttpRequest) -> HttpResponse:
-    def table(title: str, scopes: Iterable[Host | WorkloadClass], empty: str) -> Table:
-        rows = [
-            Row(
-                scope.pk,
-                [cells.link(scope), cells.state(Mode(scope.mode)), cells.button(Button("Choose", get_open_url(scope)))],
-            )
-            for scope in scopes
-        ]
-        return Table(title, ["Name", "Mode", ""], rows, empty)
 
     user = get_user(request)
     permissions.require(can_open_any(user), "Incidents are opened by operators, admins and the owners of classes.")
@@ -76,18 +75,16 @@ def _choose_scope_view(request: HttpRequest) -> HttpResponse:
     hosts = Host.objects.exclude(mode=Mode.RETIRED).order_by("name")
     sections = [
         Banner("Where is the trouble?", "The next page says what an incident there stops, and asks you to confirm."),
-        table("In a class", classes.defer("representative").order_by("name"), "There is no class."),
-        *([table("On a host", hosts, "No host has joined yet.")] if is_operator else []),
+        _scopes_table("In a class", classes.defer("representative").order_by("name"), "There is no class."),
+        *([_scopes_table("On a host", hosts, "No host has joined yet.")] if is_operator else []),
     ]
     return render(request, "detail", "Open an incident", crumbs=get_admin(Incident).crumbs(), sections=sections)
 
 
 def _describe_containment(scope: Host | WorkloadClass) -> Iterator[str]:
     if isinstance(scope, Host):
-        classes, stranded = (
-            FleetSnapshot(timezone.now()).get_classes_on(scope),
-            list(reservations.get_dependent_classes(scope)),
-        )
+        classes = FleetSnapshot(timezone.now()).get_classes_on(scope)
+        stranded = list(reservations.get_dependent_classes(scope))
         yield "It starts no job, and closes each browser when its jobs have ended."
         if stranded:
             yield f"No other host can run these classes, so they refuse new jobs: {', '.join(map(str, stranded))}."
@@ -96,7 +93,7 @@ def _describe_containment(scope: Host | WorkloadClass) -> Iterator[str]:
         yield "It refuses new jobs, on every host."
     for workload_class in classes:
         if (grace_s := workload_class.incident_finish_within_s) is not None:
-            yield f"Running jobs of {workload_class} are cancelled after {cells.format_duration(grace_s)}."
+            yield f"Running jobs of {workload_class} are cancelled after {cells.duration(grace_s)}."
         if workload_class.incident_queued == QueuedInIncident.CANCEL and workload_class in stranded:
             yield f"Queued jobs of {workload_class} are cancelled."
     yield "That lasts until someone reviews the incident. The normal limit returns only after a recovery."
@@ -106,22 +103,14 @@ def open_view(request: HttpRequest) -> HttpResponse:
     if not request.GET:
         return _choose_scope_view(request)
     scope = incident_services.get_scope_by_name(request.GET.get("class"), request.GET.get("host"))
-    permissions.require(
-        controls.can_control(get_user(request), scope), f"You may not open one on {controls.describe(scope)}."
-    )
+    user, name = get_user(request), controls.describe(scope)
+    permissions.require(controls.can_control(user, scope), f"You may not open one on {name}.")
 
     def act(form: _TextForm) -> HttpResponse:
-        return redirect(
-            cells.object_url(incident_services.declare(get_user(request), scope, form.cleaned_data["reason"]))
-        )
+        return redirect(cells.object_url(incident_services.declare(user, scope, form.cleaned_data["reason"])))
 
-    load = describe_load(scope)
-    notice = Banner(
-        f"Open an incident on {controls.describe(scope)}?",
-        "\n".join(_describe_containment(scope)),
-        Colour.WARNING,
-        load,
-    )
+    effects = "\n".join(_describe_containment(scope))
+    notice = Banner(f"Open an incident on {name}?", effects, Colour.WARNING, describe_load(scope))
     form, crumbs = _TextForm(request, "reason", "What is wrong"), get_admin(type(scope)).crumbs(scope)
     return handle_form(
         request, form, act, title="Open an incident", button="Open the incident", crumbs=crumbs, notice=notice
@@ -130,18 +119,15 @@ def open_view(request: HttpRequest) -> HttpResponse:
 
 def note_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     """Add a note. The incident's page posts here, so this form is rendered only when a note is refused."""
-    permissions.require(
-        incident_permissions.can_note(get_user(request), incident), f"You may not add a note to {incident}."
-    )
+    user = get_user(request)
+    permissions.require(incident_permissions.can_note(user, incident), f"You may not add a note to {incident}.")
 
     def act(form: _TextForm) -> HttpResponse:
-        incident_services.add_note(get_user(request), incident, form.cleaned_data["text"])
+        incident_services.add_note(user, incident, form.cleaned_data["text"])
         return redirect(f"{cells.object_url(incident)}#note")
 
-    crumbs = get_admin(Incident).crumbs(incident)
-    return handle_form(
-        request, _TextForm(request, "text", "Note"), act, title="Add a note", button="Add the note", crumbs=crumbs
-    )
+    form, crumbs = _TextForm(request, "text", "Note"), get_admin(Incident).crumbs(incident)
+    return handle_form(request, form, act, title="Add a note", button="Add the note", crumbs=crumbs)
 
 
 def review_view(request: HttpRequest, incident: Incident) -> HttpResponse:
@@ -170,9 +156,8 @@ def _describe_restored_limits(incident: Incident) -> Iterator[str]:
     hosts_by_change = defaultdict(list)
     for workload_class, host in places:
         held = fleet.get_limits(host.region_id)
-        freed = replace(
-            held, restraints=[restraint for restraint in held.restraints if restraint.incident_id != incident.pk]
-        )
+        others = [restraint for restraint in held.restraints if restraint.incident_id != incident.pk]
+        freed = replace(held, restraints=others)
         before, after = (in_force.get_current_limit(host, workload_class.pk).per_host for in_force in (held, freed))
         normal = held.get_configured_limit(host, workload_class.pk)
         hosts_by_change[workload_class, before, after, normal.per_host, LimitBasis(normal.basis)].append(host.name)
@@ -184,24 +169,23 @@ def _describe_restored_limits(incident: Incident) -> Iterator[str]:
 
 
 def authorise_view(request: HttpRequest, incident: Incident) -> HttpResponse:
+    user = get_user(request)
     permissions.require(
-        incident_permissions.can_authorise(get_user(request), incident), f"You may not authorise the end of {incident}."
+        incident_permissions.can_authorise(user, incident), f"You may not authorise the end of {incident}."
     )
 
     def act(form: _TextForm) -> HttpResponse:
-        incident_services.authorise(get_user(request), incident, form.cleaned_data["comment"])
-        messages.success(
-            request, f"{incident} is closed, and no longer holds {controls.describe(incident.scope)} back."
-        )
+        incident_services.authorise(user, incident, form.cleaned_data["comment"])
+        scope = controls.describe(incident.scope)
+        messages.success(request, f"{incident} is closed, and no longer holds {scope} back.")
         return redirect(cells.object_url(incident))
 
     if incident.state == IncidentState.VERIFIED:
         closing = f"This closes {str(incident).lower()} in your name."
-        notice = Banner(
-            "Restore the normal limit?", "\n".join(_describe_restored_limits(incident)), Colour.INFO, closing
-        )
+        changes = "\n".join(_describe_restored_limits(incident))
+        notice = Banner("Restore the normal limit?", changes, Colour.INFO, closing)
     else:
         state = f"Its state is: {IncidentState(incident.state).label}."
         notice = Banner(f"{incident} does not wait for authorisation", state, Colour.WARNING)
     form, crumbs = _TextForm(request, "comment", "Comment", required=False), get_admin(Incident).crumbs(incident)
-    return handle_form(request, form, act, title="Authorise", button="Authorise", crumbs=crumbs, notice=notice)
+    return handle_form(request, form, act, title="Authorise", crumbs=crumbs, notice=notice)

@@ -5,19 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from django.utils import timezone
-from django.utils.html import format_html, format_html_join
+from django.utils.html import format_html
 
 from apps.console.components import cells, signal_charts
-from apps.console.components.signal_charts import (
-    CLOSE_TIME,
-    MEMORY,
-    P95,
-    QUEUE,
-    QUEUE_AGE,
-    RESIDUAL,
-    RUNNING,
-    THROUGHPUT,
-)
 from apps.console.components.time_charts import TimeAxis, TimeMark
 from apps.core.approval_requests import MAX_COMMENT_LENGTH
 from apps.core.rendering.sections import Button, Chart, Section
@@ -46,7 +36,7 @@ class Stage(NamedTuple):
 
 @dataclass
 class IncidentProgress(Section):
-    template = "console/sections/standing.html"
+    template = "console/sections/incident_progress.html"
     incident: Incident
     stages: Sequence[Stage]
     advice: str
@@ -64,21 +54,20 @@ class IncidentProgress(Section):
 
 @dataclass
 class IncidentTimeline(Section):
-    template = "console/sections/story.html"
+    template = "console/sections/incident_timeline.html"
     earlier: Sequence[str]
     items: Sequence[str]
     charts: Sequence[Chart]
-    about_charts: str
+    charts_note: str
     note_url: str
-    longest_note = MAX_COMMENT_LENGTH
+    max_note_length = MAX_COMMENT_LENGTH
 
 
 def get_stages(incident: Incident, entries: Sequence[TimelineEvent]) -> list[Stage]:
     state = IncidentState(incident.state)
     ahead = _USUAL_STATES[_USUAL_STATES.index(state) + 1 if state in _USUAL_STATES else 1 :]
-    return [Stage(_STATE_BY_EVENT[entry.kind], entry) for entry in entries if entry.kind in _STATE_BY_EVENT] + [
-        Stage(later, None) for later in ahead
-    ]
+    reached = [Stage(_STATE_BY_EVENT[entry.kind], entry) for entry in entries if entry.kind in _STATE_BY_EVENT]
+    return reached + [Stage(later, None) for later in ahead]
 
 
 def build_timeline(incident: Incident, entries: Sequence[TimelineEvent], *, can_note: bool) -> IncidentTimeline:
@@ -88,9 +77,8 @@ def build_timeline(incident: Incident, entries: Sequence[TimelineEvent], *, can_
     folded = opening - _ENTRIES_BEFORE_OPENING if opening > _ENTRIES_BEFORE_OPENING + 1 else 0
     charts, about = _build_charts(incident, [TimeMark(entry.at.timestamp(), numbers[entry.event]) for entry in entered])
     earlier, rest = (list(_render_entries(part, numbers)) for part in (entries[:folded], entries[folded:]))
-    return IncidentTimeline(
-        "Timeline", earlier, rest, charts, about, cells.object_url(incident, "note") if can_note else ""
-    )
+    note_url = cells.object_url(incident, "note") if can_note else ""
+    return IncidentTimeline("Timeline", earlier, rest, charts, about, note_url)
 
 
 def _render_entries(entries: Sequence[TimelineEvent], numbers: dict[int, str]) -> Iterator[str]:
@@ -111,9 +99,7 @@ def _render_entries(entries: Sequence[TimelineEvent], numbers: dict[int, str]) -
             entry.part.capitalize(),
             format_html('<span class="ll-note">by {}</span>', entry.actor) if entry.actor else "",
             text,
-            format_html_join(
-                "", "<small>{}</small>", [(timeline.format_figures(entry.figures),)] if entry.figures else []
-            ),
+            format_html("<small>{}</small>", timeline.format_figures(entry.figures)) if entry.figures else "",
         )
         day = entry.at.date()
 
@@ -129,12 +115,15 @@ def _build_charts(incident: Incident, marks: Sequence[TimeMark]) -> tuple[list[C
     shown = {name: points for name, points in classes.items() if name in busiest}
     opened = incident.opened_at.timestamp() - periods.to_seconds(periods.EMERGENCY)
     axis = TimeAxis(min(opened, *(points[0]["at"] for points in series.values() if points)), end.timestamp(), marks)
-    of_host = [MEMORY, *([RESIDUAL] if incident.cause in (Cause.LEAK, Cause.MEMORY) else [])] if host else []
+    host_signals = [signal_charts.MEMORY] if host else []
+    if host and incident.cause in (Cause.LEAK, Cause.MEMORY):
+        host_signals.append(signal_charts.RESIDUAL)
+    class_signals = signal_charts.QUEUE, signal_charts.QUEUE_AGE, signal_charts.THROUGHPUT, signal_charts.P95
     charts = [
-        *(signal.draw(host, axis) for signal in of_host),
-        RUNNING.draw(host or shown, axis),
-        *(signal.draw(shown, axis) for signal in (QUEUE, QUEUE_AGE, THROUGHPUT, P95)),
-        CLOSE_TIME.draw(host or shown, axis),
+        *(signal.draw(host, axis) for signal in host_signals),
+        signal_charts.RUNNING.draw(host or shown, axis),
+        *(signal.draw(shown, axis) for signal in class_signals),
+        signal_charts.CLOSE_TIME.draw(host or shown, axis),
     ]
     about = "Numbers mark its stages. A gap is a time with no reading: a class had no job, or a host was silent."
     if host:

@@ -10,17 +10,6 @@ from django.db.models import Q
 from django.utils import timezone
 
 from apps.console.components import cells, signal_charts
-from apps.console.components.signal_charts import (
-    CPU,
-    MEMORY,
-    P95,
-    QUEUE,
-    QUEUE_AGE,
-    RESIDUAL,
-    RUNNING,
-    THROUGHPUT,
-    SignalChart,
-)
 from apps.console.components.time_charts import TimeAxis
 from apps.console.pages.incidents import incident_forms
 from apps.core.rendering.sections import Banner, Button, Charts, Facts, Row, Section, Table
@@ -39,6 +28,8 @@ from apps.policies.models import WorkloadClass
 WATCHES = "incident alert clock"
 _HOUR = timedelta(hours=1)
 _MIN_CHART_SPAN_S = 600
+_CLASS_CHARTS = [signal_charts.THROUGHPUT, signal_charts.P95, signal_charts.QUEUE, signal_charts.QUEUE_AGE]
+_HOST_CHARTS = [signal_charts.MEMORY, signal_charts.CPU, signal_charts.RESIDUAL, signal_charts.RUNNING]
 _PHASES = {
     "queued": "In the queue",
     "identity_wait": "Waiting for its identity",
@@ -54,7 +45,7 @@ _PHASES = {
 
 @dataclass
 class WhyJobsWait(Section):
-    template = "console/sections/why.html"
+    template = "console/sections/why_jobs_wait.html"
     diagnosis: Diagnosis
 
     def shares(self) -> list[tuple[str, str, str]]:
@@ -64,7 +55,7 @@ class WhyJobsWait(Section):
 def mode_labels(mode: Mode, levels: Collection[str]) -> str:
     """Return labels for the mode and the strictest incident restraint, since the mode alone may look healthy."""
     strictest = [level for level in Level if level in levels][-1:]
-    return cells.joined([cells.state(mode), *map(cells.state, strictest)], " ")
+    return cells.spaced(cells.state(mode), *map(cells.state, strictest))
 
 
 def incident_buttons(user: User, scope: Host | WorkloadClass) -> Iterator[Button]:
@@ -77,7 +68,7 @@ def incident_banners(workload_class: WorkloadClass) -> Iterator[Banner]:
     related = Q(workload_class=workload_class) | Q(affected=workload_class)
     for incident in incident_selectors.get_open_incidents().filter(related).defer("history").distinct():
         state = IncidentState(incident.state)
-        text = cells.joined(["When it opened:", incident.summary, cells.link(incident, "See what to do next.")], " ")
+        text = cells.spaced("When it opened:", incident.summary, cells.link(incident, "See what to do next."))
         yield Banner(f"{incident}: {incident.title}", text, state.colour, f"Now: {state.label.lower()}.")
 
 
@@ -85,7 +76,7 @@ def alert_banners(scope: Host | WorkloadClass) -> Iterator[Banner]:
     """Yield a banner for each open alert that is not part of an incident."""
     related = Q(host=scope) if isinstance(scope, Host) else Q(workload_class=scope)
     for alert in alert_services.get_open_alerts().filter(related, incident=None):
-        text = cells.joined([alert.summary, cells.link(alert, "See what to do.")], " ")
+        text = cells.spaced(alert.summary, cells.link(alert, "See what to do."))
         yield Banner(f"{alert}: {AlertKind(alert.kind).label}", text, Colour.WARNING)
 
 
@@ -94,15 +85,12 @@ def class_sections(workload_class: WorkloadClass) -> Iterator[Section]:
     if not (readings := _read_last_hour(Scope.CLASS, workload_class.name)):
         yield Table("The last hour", [], [], "It has had no job in the last hour. Try a job to see its signals.")
         return
-    yield _build_charts(workload_class.name, readings, [THROUGHPUT, P95, QUEUE, QUEUE_AGE])
+    yield _build_charts(workload_class.name, readings, _CLASS_CHARTS)
     figures = Aggregate.from_readings(readings)
     yield _outcome_facts(figures)
     times = figures.get_percentiles_s()
     rows = [
-        Row(
-            phase,
-            [_PHASES.get(phase, phase), *(cells.format_duration(seconds or 0) for seconds in times[phase].values())],
-        )
+        Row(phase, [_PHASES.get(phase, phase), *(cells.duration(seconds or 0) for seconds in times[phase].values())])
         for phase in sorted(times, key=[*_PHASES, *times].index)
     ]
     yield Table("Phases, in the last hour", ["Phase", *QUANTILES], rows, "No attempt has ended yet.")
@@ -111,7 +99,7 @@ def class_sections(workload_class: WorkloadClass) -> Iterator[Section]:
 def host_section(host: Host) -> Section:
     if not (readings := _read_last_hour(Scope.HOST, host.name)):
         return Table("The last hour", [], [], "There is no reading of the last hour. A host is read while it runs.")
-    return _build_charts(host.name, readings, [MEMORY, CPU, RESIDUAL, RUNNING])
+    return _build_charts(host.name, readings, _HOST_CHARTS)
 
 
 def _read_last_hour(scope: Scope, subject: str) -> list[Reading]:
@@ -119,7 +107,7 @@ def _read_last_hour(scope: Scope, subject: str) -> list[Reading]:
     return history.get_readings_between(scope, subject, now - _HOUR, now)
 
 
-def _build_charts(subject: str, readings: Sequence[Reading], signals: Sequence[SignalChart]) -> Charts:
+def _build_charts(subject: str, readings: Sequence[Reading], signals: Sequence[signal_charts.SignalChart]) -> Charts:
     points = [signal_charts.to_point(reading) for reading in readings]
     # Round to whole minutes, or every rendering would move every line.
     end = 60 * math.ceil(timezone.now().timestamp() / 60)
@@ -134,14 +122,12 @@ def _outcome_facts(figures: Aggregate) -> Facts:
         counts = [(name, times) for name, times in figures.counts.most_common() if name.startswith(prefix)]
         return cells.stacked(cells.with_note(f"{times:,}", name.removeprefix(prefix)) for name, times in counts)
 
-    totals = {
-        "Admitted": "admitted",
-        "Succeeded": "completed:succeeded",
-        "Retried": "retries",
-        "Cancelled": "completed:cancelled",
+    facts = {
+        "Admitted": f"{figures.counts['admitted']:,}",
+        "Succeeded": f"{figures.counts['completed:succeeded']:,}",
+        "Retried": f"{figures.counts['retries']:,}",
+        "Cancelled": f"{figures.counts['completed:cancelled']:,}",
+        "Failed or expired, by kind": by_kind("failed:"),
+        "Refused, by code": by_kind("refused:"),
     }
-    return Facts(
-        "Jobs, in the last hour",
-        {label: f"{figures.counts[name]:,}" for label, name in totals.items()}
-        | {"Failed or expired, by kind": by_kind("failed:"), "Refused, by code": by_kind("refused:")},
-    )
+    return Facts("Jobs, in the last hour", facts)

@@ -16,10 +16,7 @@ class CurlCommand(NamedTuple):
 
 
 def build_command(api_url: str, job: dict[str, Any], html: bytes | None) -> CurlCommand:
-    """Build a command that takes the API token from `$TOKEN`.
-
-    The JSON is ASCII, so it has no character that a terminal would interpret or hide.
-    """
+    """Build a command that uses `$TOKEN`. Its JSON is ASCII, so a terminal neither interprets nor hides any of it."""
     output = job.get("output") or {}
     output = {"type": output} if isinstance(output, str) else output
     is_capture = bool(output) and not job.keys() & {"steps", "recording", "params", "diagnostics"}

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from uuid import UUID
 
-from django import forms as fields
-from django.contrib import admin
+from django import forms
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -13,12 +12,14 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity.models import Measurement
-from apps.console.components import cells, forms
-from apps.console.components.changelist import name_filter, state_filter
+from apps.console.components import cells
+from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
+from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.jobs import explanations, job_sections, try_job
+from apps.console.pages.row_types import JobRow
 from apps.core.errors import Conflict, NotFound
 from apps.core.failures import ErrorKind
 from apps.core.rendering.sections import Banner, Button, Facts, Section
@@ -30,7 +31,6 @@ from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import Job, JobState
 from apps.jobs.queue import wait_reasons
-from apps.policies.models import WorkloadClass
 
 _LIST_FIELDS = (
     *("state", "error", "error_code", "cancel_requested_at", "attempt_count", "created_at", "finished_at"),
@@ -38,27 +38,27 @@ _LIST_FIELDS = (
 )
 
 
-class RiskyRetryForm(forms.ReasonForm):
-    confirmed = fields.BooleanField(label="It is safe to run again")
+class RiskyRetryForm(ReasonForm):
+    confirmed = forms.BooleanField(label="It is safe to run again")
 
 
 def _trial_banner(job: Job) -> Banner:
     host = cells.link(job.trial_host)
     if job.reservation is None:
-        text = cells.joined(["Loadline ran it to prove the host", host], " ")
+        text = cells.spaced("Loadline ran it to prove the host", host)
         return Banner("A trial job", text, Colour.INFO, "It ignores pauses, feeds no figure and is in no list.")
     measurement = Measurement.objects.filter(reservation=job.reservation).only("pk").first()
     purpose = cells.link(measurement, job.reservation.purpose) if measurement else job.reservation.purpose
-    text = cells.joined(["It is the class's representative job, run on the host", host, "for", purpose], " ")
+    text = cells.spaced("It is the class's representative job, run on the host", host, "for", purpose)
     note = "Some of these are cancelled or timed out on purpose. It ignores pauses, and is in no list."
     return Banner("A trial job", text, Colour.INFO, note)
 
 
 class JobAdmin(ConsoleAdmin):
-    list_display = ["job", "status", "workload_class", "identity", "submitter", "attempts", "submitted", "took"]
+    list_display = ["job", "state", "workload_class", "identity", "submitter", "attempts", "submitted", "ended_after"]
     list_filter = [
         state_filter(JobState),
-        name_filter("class", WorkloadClass, "workload_class"),
+        CLASS_FILTER,
         name_filter("identity", Identity),
         name_filter("submitter", User, field="username"),
     ]
@@ -81,25 +81,23 @@ class JobAdmin(ConsoleAdmin):
             return queryset.filter(pk__range=(UUID(digits.ljust(32, "0")), UUID(digits.ljust(32, "f")))), False
         return queryset.filter(error_code=term) if term else queryset, False
 
-    def prepare_rows(self, jobs: Sequence[Job]) -> None:
+    def prepare_rows(self, jobs: Sequence[JobRow]) -> None:
         reasons = wait_reasons.get_wait_reasons(jobs)
         for job in jobs:
-            vars(job)["waiting_for"] = reasons.get(job.pk)
+            job.wait_reason = reasons.get(job.pk)
 
     def job(self, job: Job) -> str:
         return cells.link(job, cells.short_id(job.pk))
 
-    @admin.display(description="State")
-    def status(self, job: Job) -> str:
+    def state(self, job: JobRow) -> str:
         state = cells.state(JobState(job.state))
-        if reason := vars(job)["waiting_for"]:
+        if reason := job.wait_reason:
             note = f"waits for {explanations.WAIT_REASONS[reason][0]}"
         elif job.state == JobState.RUNNING and job.cancel_requested_at:
             note = "asked to stop"
         elif job.state == JobState.FAILED and job.error:
-            return cells.narrow(
-                cells.with_note(state, explanations.get_error_title(ErrorKind(job.error["kind"]), job.error_code))
-            )
+            title = explanations.get_error_title(ErrorKind(job.error["kind"]), job.error_code)
+            return cells.narrow(cells.with_note(state, title))
         else:
             note = ""
         return cells.with_note(state, note)
@@ -110,13 +108,8 @@ class JobAdmin(ConsoleAdmin):
     def submitted(self, job: Job) -> str:
         return cells.ago(job.created_at)
 
-    @admin.display(description="Ended after")
-    def took(self, job: Job) -> str:
-        return (
-            cells.format_duration((job.finished_at - job.created_at).total_seconds())
-            if job.finished_at
-            else cells.NOTHING
-        )
+    def ended_after(self, job: Job) -> str:
+        return cells.duration((job.finished_at - job.created_at).total_seconds()) if job.finished_at else cells.NOTHING
 
     def get_title(self, job: Job) -> str:
         return f"Job {str(job.pk)[:8]}"
@@ -127,11 +120,11 @@ class JobAdmin(ConsoleAdmin):
     def get_watches(self, job: Job) -> str:
         return self.watches if job.state == JobState.QUEUED else f"job:{job.pk}"
 
-    def get_sections(self, user: User, job: Job) -> Iterator[Section]:
+    def get_sections(self, user: User, job: JobRow) -> Iterator[Section]:
         self.prepare_rows([job])
         if job.trial_host:
             yield _trial_banner(job)
-        yield from job_sections.wait_banners(job)
+        yield from job_sections.wait_banners(job, job.wait_reason)
         yield from job_sections.error_sections(user, job)
         retry_id = job.retries.values_list("pk", flat=True).first()
         related = {
@@ -139,23 +132,20 @@ class JobAdmin(ConsoleAdmin):
             "Retry of": job.retry_of_id and cells.job_link(job.retry_of_id),
             "Retried as": retry_id and cells.job_link(retry_id),
         }
-        yield Facts(
-            "Job",
-            {
-                "State": self.status(job),
-                "Class": cells.link(job.workload_class),
-                "Region": cells.link(job.region),
-                "Profile": cells.link(job.profile),
-                "Identity": cells.link(job.identity),
-                "Submitter": cells.link(job.submitter),
-                "Submitted": cells.timestamp(job.created_at),
-                "Ended after": self.took(job),
-                "Timeout": cells.format_duration(job.timeout_s),
-                "Repeatable": cells.plain(job.repeatable),
-                **{name: value for name, value in related.items() if value},
-            },
-            footer=cells.pairs([("Id", cells.code(job.pk))]),
-        )
+        facts = {
+            "State": self.state(job),
+            "Class": cells.link(job.workload_class),
+            "Region": cells.link(job.region),
+            "Profile": cells.link(job.profile),
+            "Identity": cells.link(job.identity),
+            "Submitter": cells.link(job.submitter),
+            "Submitted": cells.timestamp(job.created_at),
+            "Ended after": self.ended_after(job),
+            "Timeout": cells.duration(job.timeout_s),
+            "Repeatable": cells.plain(job.repeatable),
+            **{name: value for name, value in related.items() if value},
+        }
+        yield Facts("Job", facts, footer=cells.pairs([("Id", cells.code(job.pk))]))
         folded: list[Section] = []
         if job_permissions.can_see_content(user, job):
             summary, *folded = job_sections.input_sections(job)
@@ -175,10 +165,10 @@ class JobAdmin(ConsoleAdmin):
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.path("try/", "try", try_job.try_job_view, FORM_METHODS),
-            self.path("try/<pk>/", "tried", try_job.result_view, FORM_METHODS),
+            self.path("try/", "try", try_job.try_job_view),
+            self.path("try/<pk>/", "tried", try_job.result_view),
             self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
-            self.path("<pk>/retry/", "retry", self.retry, FORM_METHODS),
+            self.path("<pk>/retry/", "retry", self.retry),
             self.path("<pk>/artifacts/<int:number>/", "artifact", self.download, READ_METHODS),
         ]
 
@@ -191,17 +181,15 @@ class JobAdmin(ConsoleAdmin):
         if obstacle := manual_retry.get_conflict(job):
             raise Conflict(obstacle)
 
-        def retry(form: forms.ReasonForm) -> HttpResponse:
+        def retry(form: ReasonForm) -> HttpResponse:
             done = manual_retry.retry(get_user(request), job.pk, **form.cleaned_data)
             return redirect(cells.url(Job, "change", done.job_id))
 
         risk = manual_retry.get_confirmation_warning(job)
         what = f"A new job gets the same input, in the name of {job.submitter}, under today's policy."
         notice = Banner("Run this job again?", f"{risk or ''} {what}".strip(), Colour.WARNING if risk else Colour.INFO)
-        form = RiskyRetryForm(request) if risk else forms.ReasonForm(request)
-        return forms.handle_form(
-            request, form, retry, title="Run again", button="Run again", crumbs=self.crumbs(job), notice=notice
-        )
+        form = RiskyRetryForm(request) if risk else ReasonForm(request)
+        return handle_form(request, form, retry, title="Run again", crumbs=self.crumbs(job), notice=notice)
 
     def download(self, request: HttpRequest, job: Job, number: int) -> HttpResponseBase:
         job_permissions.require_content_access(get_user(request), job)

@@ -13,12 +13,13 @@ from apps.console.pages.entry_admin import CollapsedSection
 from apps.console.pages.jobs import explanations, waterfall
 from apps.core.failures import ErrorKind
 from apps.core.rendering.formats import pluralize
-from apps.core.rendering.sections import Banner, Facts, Row, Section, Table
+from apps.core.rendering.sections import Banner, Facts, Section, Table
 from apps.core.states import Colour
 from apps.core.storage.errors import StorageUnavailable
 from apps.jobs import permissions as job_permissions
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import Artifact, ArtifactPurpose, Attempt, Job, JobInput, JobState
+from apps.jobs.queue.wait_reasons import WaitingFor
 
 PREVIEW_IMAGE_TYPES = ("image/png", "image/jpeg")
 MAX_PREVIEW_BYTES = 20_000
@@ -26,8 +27,8 @@ _MAX_TEXT_PREVIEWS = 6
 """Each preview costs a read from storage."""
 
 
-def wait_banners(job: Job) -> Iterator[Banner]:
-    if reason := vars(job)["waiting_for"]:
+def wait_banners(job: Job, reason: WaitingFor | None) -> Iterator[Banner]:
+    if reason:
         what, text = explanations.WAIT_REASONS[reason]
         times = ["It may start from", cells.timestamp(job.due_at), "until", cells.timestamp(job.start_by)]
         yield Banner(f"Waiting for {what}", text, Colour.INFO, cells.joined(times, " "))
@@ -41,17 +42,12 @@ def error_sections(user: User, job: Job) -> Iterator[Section]:
     if (error := details["error"]) and job.state != JobState.CANCELLED:
         facts = [f"{name} {error[name]}" for name in ("kind", "code", "step", "status") if error.get(name)]
         kind = ErrorKind(error["kind"])
-        title, advice = (
-            explanations.get_error_title(kind, error["code"]),
-            explanations.get_error_advice(kind, error["code"]),
-        )
+        title = explanations.get_error_title(kind, error["code"])
+        advice = explanations.get_error_advice(kind, error["code"])
         yield Banner(title, error["message"], JobState(job.state).colour, " · ".join(facts), advice)
     if warnings := details["warnings"]:
-        rows = [
-            Row(number, [cells.code(warning["code"]), cells.wrapped(warning["message"])])
-            for number, warning in enumerate(warnings)
-        ]
-        yield Table("Warnings", ["Code", "Message"], rows)
+        rows = [[cells.code(warning["code"]), cells.wrapped(warning["message"])] for warning in warnings]
+        yield Table("Warnings", ["Code", "Message"], cells.numbered_rows(rows))
 
 
 def output_sections(job: Job) -> Iterator[Section]:
@@ -69,9 +65,8 @@ def _build_file(job: Job, artifact: Artifact, text: str) -> File:
     url = cells.object_url(job, "artifact", artifact.pk)
     if artifact.purpose == ArtifactPurpose.DIAGNOSTIC and artifact.content_type == "application/zip":
         text = f"Download it, and open it with:\nplaywright show-trace {artifact.name}"
-    return File(
-        artifact.name, url, artifact.content_type, artifact.bytes, artifact.content_type in PREVIEW_IMAGE_TYPES, text
-    )
+    is_image = artifact.content_type in PREVIEW_IMAGE_TYPES
+    return File(artifact.name, url, artifact.content_type, artifact.bytes, is_image, text)
 
 
 def is_text(content_type: str) -> bool:
@@ -80,10 +75,7 @@ def is_text(content_type: str) -> bool:
 
 
 def _read_previews(files: Sequence[Artifact]) -> dict[int, str]:
-    """Return the start of each file by id.
-
-    Ignore a storage outage: the page is still useful, and a download reports it.
-    """
+    """Return the start of each file by id. A storage outage is ignored, because the page is still useful."""
     texts = {}
     with suppress(StorageUnavailable):
         for artifact in files:
@@ -98,7 +90,7 @@ def input_sections(job: Job) -> list[Section]:
     if not (stored := JobInput.objects.defer("encrypted_html").filter(job=job).first()):
         return [Banner("The input is gone", "It was older than the class keeps it.")]
     work = stored.summary()
-    facts = summaries.BY_FIELD["job"](work).facts
+    facts = summaries.summarise_job(work).facts
     del facts["Identity"]  # stored on the job, not in its input
     if "html_bytes" in work:
         facts["Opens"] = f"HTML of {pluralize(work['html_bytes'], 'byte')}"
@@ -113,23 +105,21 @@ def attempt_sections(job: Job, *, with_assignments: bool = False) -> Iterator[Se
         assignment, device = attempt.assignment, attempt.assignment["device"]
         seen_as = f"{device['locale']}, {device['timezone']}, {device['width']} by {device['height']}"
         held_ms = attempt.timings_ms.get("identity_hold")
-        held = held_ms and f"held for {cells.format_duration(held_ms / 1000)}"
-        yield Facts(
-            f"Attempt {attempt.number}",
-            {
-                "Outcome": _outcome_label(attempt),
-                "Started": cells.timestamp(attempt.started_at),
-                "Host": cells.link(attempt.host),
-                "Group": cells.link(attempt.group),
-                "Release": cells.link(attempt.release),
-                "Boundary": attempt.boundary,
-                "Route": cells.with_note(cells.link(attempt.route), f"in {assignment['region']}"),
-                "Profile": cells.with_note(assignment["profile"], seen_as),
-                "Identity": cells.with_note(cells.plain(assignment["identity"]), held),
-                "Storage": assignment["storage"],
-                "Owner": assignment["owner"],
-            },
-        )
+        held = held_ms and f"held for {cells.duration(held_ms / 1000)}"
+        facts = {
+            "Outcome": _outcome_label(attempt),
+            "Started": cells.timestamp(attempt.started_at),
+            "Host": cells.link(attempt.host),
+            "Group": cells.link(attempt.group),
+            "Release": cells.link(attempt.release),
+            "Boundary": attempt.boundary,
+            "Route": cells.with_note(cells.link(attempt.route), f"in {assignment['region']}"),
+            "Profile": cells.with_note(assignment["profile"], seen_as),
+            "Identity": cells.with_note(cells.plain(assignment["identity"]), held),
+            "Storage": assignment["storage"],
+            "Owner": assignment["owner"],
+        }
+        yield Facts(f"Attempt {attempt.number}", facts)
 
 
 def _outcome_label(attempt: Attempt) -> str:
@@ -137,6 +127,5 @@ def _outcome_label(attempt: Attempt) -> str:
         return cells.state(JobState.RUNNING)
     if attempt.error_code == "cancelled":
         return cells.state(JobState.CANCELLED)
-    return cells.with_note(
-        cells.state(JobState.FAILED if attempt.error_code else JobState.SUCCEEDED), attempt.error_code
-    )
+    state = JobState.FAILED if attempt.error_code else JobState.SUCCEEDED
+    return cells.with_note(cells.state(state), attempt.error_code)

@@ -5,21 +5,18 @@ from collections.abc import Iterator
 
 from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
-from apps.console.components.changelist import name_filter
+from apps.console.components.changelist import CLASS_FILTER
 from apps.console.entry_forms.job_entry_forms import RecurringJobForm
 from apps.console.pages import event_admin
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.entry_admin import EntryAdmin
-from apps.core.models import Event
 from apps.core.rendering.sections import Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.jobs import recurring
 from apps.jobs.models import Job, RecurringJob
-from apps.policies.models import WorkloadClass
 
 _COLOURS = {recurring.REFUSED: Colour.DANGER, recurring.SKIPPED: Colour.WARNING, recurring.QUEUED: Colour.SUCCESS}
 _MAX_JOBS = 10
@@ -49,7 +46,7 @@ class RecurringJobAdmin(EntryAdmin):
     entry_form = RecurringJobForm
     immutable_fields = ("class",)
     list_display = ["name", "workload_class", "when", "next_firing", "last_firing"]
-    list_filter = [name_filter("class", WorkloadClass, "workload_class")]
+    list_filter = [CLASS_FILTER]
     empty_message = "A recurring job is submitted on a schedule. A class's owner can add one."
     watches = "recurring_job job"
 
@@ -64,7 +61,7 @@ class RecurringJobAdmin(EntryAdmin):
     def last_firing(self, row: RecurringJob) -> str:
         counts = Counter(outcome["outcome"] for outcome in row.last_outcomes)
         labels = [cells.label(f"{counts[name]} {name}", colour) for name, colour in _COLOURS.items() if counts[name]]
-        return cells.joined([cells.timestamp(row.last_at), *labels], " ")
+        return cells.spaced(cells.timestamp(row.last_at), *labels)
 
     def get_sections(self, user: User, row: RecurringJob) -> Iterator[Section]:
         yield Facts("Firings (UTC)", {"Next": self.next_firing(row), "Last": self.last_firing(row)})
@@ -73,9 +70,8 @@ class RecurringJobAdmin(EntryAdmin):
     def get_related_sections(self, user: User, row: RecurringJob) -> Iterator[Section]:
         if not row.last_at:
             return
-        outcomes = sorted(
-            recurring.get_last_outcomes(user, row), key=lambda outcome: list(_COLOURS).index(outcome["outcome"])
-        )
+        order = list(_COLOURS)
+        outcomes = sorted(recurring.get_last_outcomes(user, row), key=lambda outcome: order.index(outcome["outcome"]))
         rows = []
         for outcome in outcomes[:_MAX_OUTCOMES]:
             label = cells.label(outcome["outcome"].capitalize(), _COLOURS[outcome["outcome"]])
@@ -85,13 +81,10 @@ class RecurringJobAdmin(EntryAdmin):
         jobs = get_admin(Job)
         latest = jobs.get_rows().filter(recurring_job=row).order_by("-created_at")[:_MAX_JOBS]
         yield jobs.build_table("Latest jobs", latest, empty="It has queued no job yet.", without=["workload_class"])
-        yield event_admin.events_table(
-            "Events", self._events(row).filter(actor=""), row.name, without=["subject", "who"]
-        )
+        firings = event_admin.get_events(self.kind.subject, row.name).filter(actor="")
+        yield event_admin.events_table("Events", firings, row.name, without=["subject", "who"])
 
     def get_history(self, row: RecurringJob) -> Section:
         """Return the edits only, because the firings' events would soon push them off the page."""
-        return event_admin.events_table("History", self._events(row).exclude(actor=""), row.name, without=["subject"])
-
-    def _events(self, row: RecurringJob) -> QuerySet[Event]:
-        return Event.objects.filter(subject=row.name, kind__startswith=f"{self.kind.subject}.").order_by("-id")
+        edits = event_admin.get_events(self.kind.subject, row.name).exclude(actor="")
+        return event_admin.events_table("History", edits, row.name, without=["subject"])

@@ -4,27 +4,29 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from django import forms as fields
+from django import forms
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.functional import SimpleLazyObject
 
-from apps.console.components import cells, forms
-from apps.console.components.rendering import get_user, render
+from apps.console.components import cells
+from apps.console.components.forms import ConsoleForm, handle_form
+from apps.console.components.rendering import get_user
 from apps.console.components.sections import Code
 from apps.console.entry_forms import job_fields
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.jobs import curl_command, job_sections
-from apps.core.errors import Invalid, NotFound, Refusal
+from apps.core.errors import Forbidden, Invalid, NotFound
 from apps.core.models import Token
 from apps.core.rendering.sections import Banner, Section
 from apps.identities.models import Identity
-from apps.jobs import permissions as job_access
+from apps.jobs import permissions as job_permissions
 from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import DEFAULT_CLASS, Upload, parse_json
 from apps.jobs.models import Job, JobInput, JobState
+from apps.jobs.queue import wait_reasons
 from apps.jobspec.outputs import PAPER_INCHES
 from apps.policies import permissions
 from apps.policies.models import Profile, WorkloadClass
@@ -43,58 +45,60 @@ def _get_submittable_classes(user: User) -> list[WorkloadClass]:
     return [row for row in classes if permissions.can_submit(user, row)]
 
 
-def _select_field(label: str, help_text: str = "", *, required: bool = False) -> fields.CharField:
+def _select_field(label: str, help_text: str = "", *, required: bool = False) -> forms.CharField:
     """Return a select whose value the form does not validate, because admission does."""
-    return fields.CharField(label=label, required=required, widget=fields.Select, help_text=help_text)
+    return forms.CharField(label=label, required=required, widget=forms.Select, help_text=help_text)
 
 
-def _textarea_field(label: str, rows: int, placeholder: str = "", **options: Any) -> fields.CharField:
-    widget = fields.Textarea({"rows": rows, "spellcheck": "false", "placeholder": placeholder})
-    return fields.CharField(label=label, required=False, widget=widget, **options)
+def _textarea_field(label: str, rows: int, placeholder: str = "", **options: Any) -> forms.CharField:
+    widget = forms.Textarea({"rows": rows, "spellcheck": "false", "placeholder": placeholder})
+    return forms.CharField(label=label, required=False, widget=widget, **options)
 
 
-class TryJobForm(forms.ConsoleForm):
+class TryJobForm(ConsoleForm):
     """Each field is named by its path in the job, so that admission's errors appear beside the right field."""
+
+    page_template = "try_job"
 
     def __init__(self, request: HttpRequest, initial: dict[str, Any]) -> None:
         super().__init__(request, initial=initial)
-        radios = fields.RadioSelect
+        radios = forms.RadioSelect
         self.fields = {
             "class": _select_field("Class", required=True),
-            "source": fields.ChoiceField(label="Open", choices=_SOURCES, widget=radios),
-            "url": fields.CharField(
-                label="URL", required=False, widget=fields.TextInput({"placeholder": "https://", "inputmode": "url"})
+            "source": forms.ChoiceField(label="Open", choices=_SOURCES, widget=radios),
+            "url": forms.CharField(
+                label="URL", required=False, widget=forms.TextInput({"placeholder": "https://", "inputmode": "url"})
             ),
             "html": _textarea_field("HTML", 5, strip=False),
-            "recording": fields.FileField(
+            "recording": forms.FileField(
                 label="Recording", required=False, help_text="A JSON export from Chrome's Recorder."
             ),
             "params": job_fields.params_field("Params"),
-            "output.type": fields.ChoiceField(label="Capture", required=False, choices=_OUTPUTS, widget=radios),
-            "output.full_page": fields.BooleanField(label="The whole page", required=False),
-            "output.format": fields.ChoiceField(
+            "output.type": forms.ChoiceField(label="Capture", required=False, choices=_OUTPUTS, widget=radios),
+            "output.full_page": forms.BooleanField(label="The whole page", required=False),
+            "output.format": forms.ChoiceField(
                 label="Paper",
                 required=False,
                 choices={"": "The page's own, or A4"} | {paper: paper for paper in PAPER_INCHES},
             ),
-            "output.landscape": fields.BooleanField(label="Landscape", required=False),
+            "output.landscape": forms.BooleanField(label="Landscape", required=False),
             "steps": _textarea_field(
                 "Steps",
                 3,
                 '[{"do": "evaluate", "script": "document.title", "as": "title"}]',
                 help_text="Optional, as JSON. They run before the capture.",
             ),
-            "wait_for": fields.CharField(label="Wait for a selector", required=False),
-            "timeout_s": fields.FloatField(label="Timeout, in seconds", required=False),
-            "viewport.width": fields.IntegerField(label="Window's width", required=False),
-            "viewport.height": fields.IntegerField(label="Window's height", required=False),
+            "wait_for": forms.CharField(label="Wait for a selector", required=False),
+            "timeout_s": forms.FloatField(label="Timeout, in seconds", required=False),
+            "viewport.width": forms.IntegerField(label="Window's width", required=False),
+            "viewport.height": forms.IntegerField(label="Window's height", required=False),
             "profile": _select_field("Profile"),
             "identity": _select_field("Identity"),
-            "diagnostics": fields.MultipleChoiceField(
+            "diagnostics": forms.MultipleChoiceField(
                 label="Keep for diagnosis",
                 required=False,
                 choices=_DIAGNOSTICS,
-                widget=fields.CheckboxSelectMultiple,
+                widget=forms.CheckboxSelectMultiple,
                 help_text="Each becomes an artifact, also if the job fails. An identity or a function gets no trace.",
             ),
         }
@@ -109,14 +113,14 @@ class TryJobForm(forms.ConsoleForm):
             "None", Identity.objects.filter(workload_class__in=list(self.classes))
         )
 
-    def main(self) -> list[fields.BoundField]:
+    def basic_fields(self) -> list[forms.BoundField]:
         return [field for field in self if field.name not in _ADVANCED_FIELDS]
 
-    def more(self) -> list[fields.BoundField]:
+    def advanced_fields(self) -> list[forms.BoundField]:
         return [self[name] for name in _ADVANCED_FIELDS]
 
-    def has_more(self) -> bool:
-        return any(field.value() or field.errors for field in self.more())
+    def uses_advanced_fields(self) -> bool:
+        return any(field.value() or field.errors for field in self.advanced_fields())
 
     def build_job(self) -> dict[str, Any]:
         typed, source = self.cleaned_data, self.cleaned_data["source"]
@@ -154,29 +158,23 @@ def _rebuild_request(job: Job, stored: JobInput) -> dict[str, Any]:
 
 
 def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
-    typed = {
-        f"{part}.{name}": value for part in ("output", "viewport") for name, value in (sent.get(part) or {}).items()
-    }
+    values = {"output.type": ""} | sent
+    for part in ("output", "viewport"):
+        values |= {f"{part}.{name}": value for name, value in (sent.get(part) or {}).items()}
     steps, opens = sent.get("steps") or [], "url" if html is None else "html"
-    return (
-        {"output.type": ""}
-        | sent
-        | typed
-        | {
-            "source": next((source for source in ("recording", "params") if sent.get(source) is not None), opens),
-            "recording": None,
-            "html": html.decode(errors="replace") if html and len(html) <= _MAX_HTML_BYTES else "",
-            "steps": "[" + ",\n ".join(map(json.dumps, steps)) + "]" if steps else "",
-            "wait_for": (sent.get("wait_for") or {}).get("selector"),
-        }
-    )
+    return values | {
+        "source": next((source for source in ("recording", "params") if sent.get(source) is not None), opens),
+        "recording": None,
+        "html": html.decode(errors="replace") if html and len(html) <= _MAX_HTML_BYTES else "",
+        "steps": "[" + ",\n ".join(map(json.dumps, steps)) + "]" if steps else "",
+        "wait_for": (sent.get("wait_for") or {}).get("selector"),
+    }
 
 
 def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: bytes | None) -> Code:
-    command = curl_command.build_command(
-        request.build_absolute_uri(reverse("job-list")).removesuffix("jobs"), sent, html
-    )
-    notes = [cells.joined(["Set", cells.code("TOKEN"), "to", cells.anchor(cells.url(Token), "an API token.")], " ")]
+    api_url = request.build_absolute_uri(reverse("job-list")).removesuffix("jobs")
+    command = curl_command.build_command(api_url, sent, html)
+    notes = [cells.spaced("Set", cells.code("TOKEN"), "to", cells.anchor(cells.url(Token), "an API token."))]
     if command.files:
         notes.append(f"Save what you sent as {' and '.join(command.files)}, since it is too long to show here.")
     if any(sent[name] != value for name, value in stored.work.items()):
@@ -185,52 +183,36 @@ def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, 
 
 
 def _result_sections(user: User, job: Job) -> Iterator[Section]:
-    page = get_admin(Job)
-    page.prepare_rows([job])
-    state, link = JobState(job.state), cells.link(job, f"Open {page.get_title(job).lower()}.")
-    took = (
-        job.finished_at
-        and f"It ended after {cells.format_duration((job.finished_at - job.created_at).total_seconds())}."
-    )
-    yield Banner(state.label, cells.joined([took or "This page follows it.", link], " "), state.colour)
-    yield from job_sections.wait_banners(job)
+    state, link = JobState(job.state), cells.link(job, f"Open {get_admin(Job).get_title(job).lower()}.")
+    took = job.finished_at and f"It ended after {cells.duration((job.finished_at - job.created_at).total_seconds())}."
+    yield Banner(state.label, cells.spaced(took or "This page follows it.", link), state.colour)
+    yield from job_sections.wait_banners(job, wait_reasons.get_wait_reasons([job]).get(job.pk))
     yield from job_sections.error_sections(user, job)
     yield from job_sections.output_sections(job)
 
 
 def _handle_form(request: HttpRequest, form: TryJobForm, **context: Any) -> HttpResponse:
-    status = 400 if form.is_bound else 200
-    if form.is_valid():
-        try:
-            job = admission.submit(
-                get_user(request), Upload(form.build_job(), int(request.META.get("CONTENT_LENGTH") or 0))
-            )
-        except Refusal as refusal:
-            form.add_refusal(refusal)
-            status = refusal.status
-        else:
-            return redirect(f"{cells.object_url(job, 'tried')}#sections")
-    return render(request, "trying", "Try a job", status=status, form=form, **context)
+    def submit(form: TryJobForm) -> HttpResponse:
+        upload = Upload(form.build_job(), int(request.META.get("CONTENT_LENGTH") or 0))
+        return redirect(f"{cells.object_url(admission.submit(get_user(request), upload), 'tried')}#sections")
+
+    return handle_form(request, form, submit, title="Try a job", crumbs=(), **context)
 
 
 def try_job_view(request: HttpRequest) -> HttpResponse:
     form = TryJobForm(request, {"class": DEFAULT_CLASS, "source": "html", "html": _SAMPLE, "output.type": "screenshot"})
-    permissions.require(
-        bool(form.classes), "You may not submit to any class. Ask an admin to make you a submitter of one."
-    )
+    if not form.classes:
+        raise Forbidden("You may not submit to any class. Ask an admin to make you a submitter of one.")
     return _handle_form(request, form)
 
 
 def result_view(request: HttpRequest, job: Job) -> HttpResponse:
     """Show a job's result, beside the form filled in with its input."""
-    job_access.require_content_access(get_user(request), job)
+    job_permissions.require_content_access(get_user(request), job)
     if not (stored := JobInput.objects.filter(job=job).first()):
         raise NotFound("The class's retention has removed the job's input.")
     sent, html = _rebuild_request(job, stored), stored.html
-    sections = [
-        *_result_sections(get_user(request), job),
-        _curl_section(request, sent, stored, html),
-        *job_sections.attempt_sections(job),
-    ]
+    sections = [*_result_sections(get_user(request), job), _curl_section(request, sent, stored, html)]
+    sections += job_sections.attempt_sections(job)
     form = TryJobForm(request, _to_form_values(sent, html))
     return _handle_form(request, form, sections=sections, watches=get_admin(Job).get_watches(job))

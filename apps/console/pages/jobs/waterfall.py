@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 from typing import NamedTuple
 
 from apps.console.components import cells
@@ -60,12 +61,13 @@ def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
 
 def build_waterfall(attempts: Sequence[Attempt], now: datetime) -> Waterfall:
     spans = [list(_get_spans(attempt, now)) for attempt in attempts]
-    first = min(span.start_s for attempt_spans in spans for span in attempt_spans)
-    total = max(0.001, max(span.start_s + span.length_s for own in spans for span in own) - first)
+    all_spans = list(chain.from_iterable(spans))
+    first = min(span.start_s for span in all_spans)
+    total = max(0.001, max(span.start_s + span.length_s for span in all_spans) - first)
 
     def bar(span: Span) -> Bar:
         left, width = (f"{100 * seconds / total:.1f}" for seconds in (span.start_s - first, span.length_s))
-        return Bar(span.name, span.kind, left, width, cells.format_duration(span.length_s))
+        return Bar(span.name, span.kind, left, width, cells.duration(span.length_s))
 
-    bars = [(attempt, list(map(bar, own))) for attempt, own in zip(attempts, spans, strict=True)]
-    return Waterfall("Where the time went", bars, cells.format_duration(total))
+    bars = [(attempt, list(map(bar, attempt_spans))) for attempt, attempt_spans in zip(attempts, spans, strict=True)]
+    return Waterfall("Where the time went", bars, cells.duration(total))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Count, Max, Min, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
@@ -15,7 +15,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import choice_filter, name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin
 from apps.console.pages.entry_admin import CollapsedSection
 from apps.core.rendering.formats import pluralize
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
@@ -37,11 +37,9 @@ _ADVICE = {
 
 
 def _receiver_link(subscription_id: int | None, name: str | None) -> str:
-    return (
-        cells.anchor(cells.url(Subscription, "change", subscription_id), name)
-        if subscription_id
-        else _JOB_WEBHOOKS_LABEL
-    )
+    if not subscription_id:
+        return _JOB_WEBHOOKS_LABEL
+    return cells.anchor(cells.url(Subscription, "change", subscription_id), name)
 
 
 def given_up_table(user: User, where: Q) -> Table:
@@ -53,7 +51,7 @@ def given_up_table(user: User, where: Q) -> Table:
         chosen = {"subscription": name or "", "reason": reason}
         resend_button = cells.button(Button("Send again", cells.filtered_url(Delivery, chosen, "resend_all")))
         listed = cells.anchor(cells.filtered_url(Delivery, chosen), f"{count:,}")
-        why = cells.wrapped(cells.stacked([Reason(reason).label, cells.with_note("", _ADVICE[Reason(reason)])]))
+        why = cells.wrapped(cells.stacked([Reason(reason).label, cells.note(_ADVICE[Reason(reason)])]))
         offered = resend_button if can_resend and pk else cells.NOTHING
         rows.append(Row(f"{pk} {reason}", [_receiver_link(pk, name), listed, why, cells.ago(last), offered]))
     return Table("Given up", ["To", "Deliveries", "Why", "Last", ""], rows, "Nothing has been given up.")
@@ -67,17 +65,12 @@ def _failing_table() -> Table:
     def row(pk: int | None, name: str, why: str, since: datetime | None) -> Row:
         queue = cells.filtered_url(Delivery, {"subscription": name, "state": DeliveryState.WAITING})
         count = cells.anchor(queue, f"{waiting.get(pk, 0):,}")
-        return Row(
-            pk, [_receiver_link(pk, name), cells.wrapped(why), cells.ago(since) if since else cells.NOTHING, count]
-        )
+        return Row(pk, [_receiver_link(pk, name), cells.wrapped(why), cells.ago(since), count])
 
-    rows = [
-        row(failure.id, failure.name, failure.summary, failure.since)
-        for failure in subscription_health.find_failing_subscriptions()
-    ]
-    of_jobs = Receiver.objects.filter(subscription=None).aggregate(
-        count=Count("failing_since"), since=Min("failing_since")
-    )
+    failures = subscription_health.find_failing_subscriptions()
+    rows = [row(failure.id, failure.name, failure.summary, failure.since) for failure in failures]
+    webhooks = Receiver.objects.filter(subscription=None)
+    of_jobs = webhooks.aggregate(count=Count("failing_since"), since=Min("failing_since"))
     if of_jobs["count"]:
         why = f"{pluralize(of_jobs['count'], 'origin')} failing. This does not affect the fleet's status."
         rows.append(row(None, "", why, of_jobs["since"]))
@@ -97,7 +90,7 @@ class _ResendForm(ConsoleForm):
 
 
 class DeliveryAdmin(ConsoleAdmin):
-    list_display = ["number", "status", "to", "event", "attempts", "queued_at", "why"]
+    list_display = ["delivery", "state", "to", "event", "attempts", "queued_at", "what_went_wrong"]
     list_filter = [
         state_filter(DeliveryState),
         name_filter("subscription", Subscription, "receiver__subscription"),
@@ -113,30 +106,24 @@ class DeliveryAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet[Delivery]:
         return Delivery.objects.select_related("receiver__subscription").defer("payload")
 
-    @admin.display(description="Delivery")
-    def number(self, delivery: Delivery) -> str:
+    def delivery(self, delivery: Delivery) -> str:
         return cells.link(delivery, delivery.pk)
 
-    @admin.display(description="State")
-    def status(self, delivery: Delivery) -> str:
+    def state(self, delivery: Delivery) -> str:
         return cells.state(DeliveryState(delivery.state))
 
     def to(self, delivery: Delivery) -> str:
         if delivery.job_id:
             job = cells.job_link(delivery.job_id)
-            return cells.joined(["webhook of", job], " ")
+            return cells.spaced("webhook of", job)
         return cells.link(delivery.receiver.subscription)
 
     def event(self, delivery: Delivery) -> str:
         about, _, what = delivery.kind.replace("_", " ").partition(".")
         return f"{about.capitalize()} {delivery.subject[:8] if about == 'job' else delivery.subject}: {what}"
 
-    @admin.display(description="What went wrong")
-    def why(self, delivery: Delivery) -> str:
-        """Return why a delivery failed.
-
-        The error of a job's own webhook is only on the detail page, which checks access.
-        """
+    def what_went_wrong(self, delivery: Delivery) -> str:
+        """Leave out the error of a job's own webhook, which the detail page shows only to those with access."""
         error = delivery.error if delivery.state != DeliveryState.DELIVERED and not delivery.job_id else ""
         reason = f"{Reason(delivery.reason).label}." if delivery.reason else ""
         return cells.wrapped(cells.with_note(reason, error)) if reason or error else cells.NOTHING
@@ -150,22 +137,16 @@ class DeliveryAdmin(ConsoleAdmin):
             yield Banner("It will be tried again", error, Colour.WARNING)
         yield Banner("Message", delivery.payload["text"])
         due_at = max(delivery.due_at, delivery.receiver.aside_until)
-        yield Facts(
-            "Delivery",
-            {
-                "State": self.status(delivery),
-                "To": cells.with_note(self.to(delivery), deliveries.get_visible_destination(user, delivery)),
-                "Event": self.event(delivery),
-                "Attempts": delivery.attempts,
-                "Queued": cells.timestamp(delivery.queued_at),
-                **(
-                    {"Next try": cells.timestamp(due_at)}
-                    if is_waiting
-                    else {"Ended": cells.timestamp(delivery.ended_at)}
-                ),
-                "Id, the same in every repeat": cells.code(delivery.message_id),
-            },
-        )
+        facts = {
+            "State": self.state(delivery),
+            "To": cells.with_note(self.to(delivery), deliveries.get_visible_destination(user, delivery)),
+            "Event": self.event(delivery),
+            "Attempts": delivery.attempts,
+            "Queued": cells.timestamp(delivery.queued_at),
+            "Next try" if is_waiting else "Ended": cells.timestamp(due_at if is_waiting else delivery.ended_at),
+            "Id, the same in every repeat": cells.code(delivery.message_id),
+        }
+        yield Facts("Delivery", facts)
         yield CollapsedSection("Message as JSON", {}, cells.as_json(delivery.payload))
 
     def get_watches(self, delivery: Delivery) -> str:
@@ -181,7 +162,7 @@ class DeliveryAdmin(ConsoleAdmin):
     def get_extra_urls(self) -> list[URLPattern]:
         return [
             self.path("undelivered/", "undelivered", self.undelivered_view, READ_METHODS),
-            self.path("undelivered/resend/", "resend_all", self.resend_all, FORM_METHODS),
+            self.path("undelivered/resend/", "resend_all", self.resend_all),
             self.path("<pk>/resend/", "resend", self.resend, POST_ONLY),
         ]
 
@@ -198,17 +179,15 @@ class DeliveryAdmin(ConsoleAdmin):
         return redirect(cells.object_url(delivery))
 
     def resend_all(self, request: HttpRequest) -> HttpResponse:
-        permissions.require(
-            permissions.can_operate(get_user(request)), "Only an operator or an admin sends many again here."
-        )
+        user = get_user(request)
+        permissions.require(permissions.can_operate(user), "Only an operator or an admin sends many again here.")
         back = cells.url(Delivery, "undelivered")
 
         def act(form: _ResendForm) -> HttpResponse:
-            resent, left = deliveries.resend_all(get_user(request), **form.cleaned_data)
+            resent, left = deliveries.resend_all(user, **form.cleaned_data)
             rest = f" Left, as the backlog is full or their subscription is disabled: {left:,}." if left else ""
-            messages.add_message(
-                request, messages.WARNING if left else messages.SUCCESS, f"Queued again: {resent:,}.{rest}"
-            )
+            level = messages.WARNING if left else messages.SUCCESS
+            messages.add_message(request, level, f"Queued again: {resent:,}.{rest}")
             return redirect(back)
 
         effect = (
@@ -216,4 +195,4 @@ class DeliveryAdmin(ConsoleAdmin):
         )
         notice = Banner("Send what was given up again?", effect, Colour.INFO)
         form, crumbs = _ResendForm(request, initial=request.GET.dict()), [("Undelivered", back)]
-        return handle_form(request, form, act, title="Send again", button="Send again", crumbs=crumbs, notice=notice)
+        return handle_form(request, form, act, title="Send again", crumbs=crumbs, notice=notice)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from django.contrib import admin, messages
+from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Q
 from django.forms import BooleanField
@@ -11,11 +11,12 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.console.components import cells, forms
-from apps.console.components.changelist import choice_filter
+from apps.console.components import cells
+from apps.console.components.changelist import enum_filter
+from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Code
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, get_admin
+from apps.console.pages.base_admin import POST_ONLY, get_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.notifications.delivery_admin import given_up_table
 from apps.console.pages.notifications.subscription_forms import SubscriptionForm
@@ -29,7 +30,7 @@ from apps.policies import permissions
 _MAX_DELIVERIES = 10
 
 
-class _ReplaceSecretForm(forms.ConsoleForm):
+class _ReplaceSecretForm(ConsoleForm):
     revoke_previous = BooleanField(
         label="Stop signing with the previous secret now",
         required=False,
@@ -50,15 +51,14 @@ class SubscriptionAdmin(EntryAdmin):
         },
         "What it is told": {"events": "Events", "classes": "Classes"},
     }
-    list_display = ["name", "status", "destination", "its_events", "its_classes"]
-    list_filter = [choice_filter("kind", lambda: Channel.choices, lambda value: Q(channel=value))]
+    list_display = ["name", "state", "destination", "events", "classes"]
+    list_filter = [enum_filter("kind", Channel, "channel")]
     empty_message = (
         "Nobody is told of alerts or incidents yet. An admin can add a webhook, a Slack channel or an address."
     )
     watches = "subscription"
 
-    @admin.display(description="State")
-    def status(self, subscription: Subscription) -> str:
+    def state(self, subscription: Subscription) -> str:
         if subscription_health.find_failure(subscription):
             return cells.label("Failing" if subscription.enabled else "Disabled by a restore", Colour.DANGER)
         if not subscription.enabled:
@@ -70,19 +70,17 @@ class SubscriptionAdmin(EntryAdmin):
         origin = "" if subscription.channel == Channel.EMAIL else subscription.address
         return cells.with_note(Channel(subscription.channel).label, origin)
 
-    @admin.display(description="Events")
-    def its_events(self, subscription: Subscription) -> str:
+    def events(self, subscription: Subscription) -> str:
         return cells.wrapped(cells.joined(map(cells.code, subscription.events)))
 
-    @admin.display(description="Classes")
-    def its_classes(self, subscription: Subscription) -> str:
+    def classes(self, subscription: Subscription) -> str:
         classes = [choice.workload_class for choice in subscription.choices.all()]
         return cells.narrow(cells.links(classes)) if classes else "All"
 
     def get_sections(self, user: User, subscription: Subscription) -> Iterator[Section]:
         receiver, channel = subscription.receiver, Channel(subscription.channel)
         if failure := subscription_health.find_failure(subscription):
-            since = cells.joined(["Since", cells.timestamp(failure.since)], " ") if failure.since else ""
+            since = cells.spaced("Since", cells.timestamp(failure.since)) if failure.since else ""
             summary, advice = cells.code_spans(failure.summary), cells.code_spans(failure.advice)
             yield Banner("This subscription is failing", summary, Colour.DANGER, since, advice)
         if subscription.enabled and deliveries.is_set_aside(receiver):
@@ -91,25 +89,23 @@ class SubscriptionAdmin(EntryAdmin):
             )
             yield Banner("It is set aside", text, Colour.WARNING)
         address = self.kind.to_entry_for(user, subscription).get(channel)
-        yield Facts(
-            "Subscription",
-            {
-                "State": self.status(subscription),
-                self.layout["Destination"][channel]: address or cells.with_note("", "Only admins see it."),
-                **({} if channel == Channel.EMAIL else {"Route": cells.link(subscription.route)}),
-                "Events": cells.joined(map(cells.code, subscription.events)),
-                "Classes": self.its_classes(subscription),
-            },
-        )
+        facts = {
+            "State": self.state(subscription),
+            self.layout["Destination"][channel]: address or cells.note("Only admins see it."),
+            **({} if channel == Channel.EMAIL else {"Route": cells.link(subscription.route)}),
+            "Events": cells.joined(map(cells.code, subscription.events)),
+            "Classes": self.classes(subscription),
+        }
+        yield Facts("Subscription", facts)
         if expires_at := signing.get_previous_expiry(subscription):
-            text = cells.joined(["Messages carry a signature for each secret until", cells.timestamp(expires_at)], " ")
+            text = cells.spaced("Messages carry a signature for each secret until", cells.timestamp(expires_at))
             yield Banner("The previous secret still signs", text, Colour.INFO)
         if (lost := given_up_table(user, Q(receiver=receiver))).rows:
             yield lost
-        page = get_admin(Delivery)
-        latest = page.get_rows().filter(receiver=receiver).order_by("-id")[:_MAX_DELIVERIES]
+        delivery_admin = get_admin(Delivery)
+        latest = delivery_admin.get_rows().filter(receiver=receiver).order_by("-id")[:_MAX_DELIVERIES]
         empty = "Nothing has been sent to it lately. An operator or an admin can send a test."
-        table = page.build_table("Latest deliveries", latest, empty=empty, without=["to"])
+        table = delivery_admin.build_table("Latest deliveries", latest, empty=empty, without=["to"])
         table.buttons = [
             Button(text, cells.filtered_url(Delivery, {"subscription": subscription, "state": state}))
             for text, state in (("Those that wait", DeliveryState.WAITING), ("All its deliveries", ""))
@@ -134,8 +130,8 @@ class SubscriptionAdmin(EntryAdmin):
             *super().get_extra_urls(),
             self.path("<pk>/test/", "test", self.send_test, POST_ONLY),
             self.path("<pk>/secret/", "secret", self.show_secret, POST_ONLY),
-            self.path("<pk>/replace-secret/", "replace_secret", self.replace_secret, FORM_METHODS),
-            self.path("<pk>/revoke-previous-secret/", "revoke_previous", self.revoke_previous, FORM_METHODS),
+            self.path("<pk>/replace-secret/", "replace_secret", self.replace_secret),
+            self.path("<pk>/revoke-previous-secret/", "revoke_previous", self.revoke_previous),
         ]
 
     def send_test(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
@@ -149,14 +145,10 @@ class SubscriptionAdmin(EntryAdmin):
         footer = "Give it to the receiver, which checks each message with a Standard Webhooks library."
         if expires_at:
             footer += f" The previous secret also signs until {expires_at:%Y-%m-%d %H:%M} UTC."
-        return render(
-            request,
-            "detail",
-            "New signing secret" if changes else "Signing secret",
-            crumbs=self.crumbs(subscription),
-            sections=[Code(f"The secret of {subscription}", secret, footer, can_copy=True)],
-            buttons=[Button("Replace it", cells.object_url(subscription, "replace_secret"), style="danger")],
-        )
+        title = "New signing secret" if changes else "Signing secret"
+        sections = [Code(f"The secret of {subscription}", secret, footer, can_copy=True)]
+        buttons = [Button("Replace it", cells.object_url(subscription, "replace_secret"), style="danger")]
+        return render(request, "detail", title, crumbs=self.crumbs(subscription), sections=sections, buttons=buttons)
 
     def replace_secret(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
         permissions.require(permissions.is_admin(get_user(request)), "A subscription's secret is for admins.")
@@ -164,31 +156,23 @@ class SubscriptionAdmin(EntryAdmin):
             f"For {signing.OVERLAP_HOURS} hours, messages are signed with both the new and the previous secret. "
             "Give the receiver the new one in that time."
         )
-        return forms.handle_form(
-            request,
-            _ReplaceSecretForm(request),
-            lambda form: self.show_secret(request, subscription, replace=True, **form.cleaned_data),
-            title="Replace the signing secret",
-            button="Replace",
-            crumbs=self.crumbs(subscription),
-            notice=Banner(f"Replace the secret of {subscription}?", effect, Colour.WARNING),
-        )
+
+        def act(form: _ReplaceSecretForm) -> HttpResponse:
+            return self.show_secret(request, subscription, replace=True, **form.cleaned_data)
+
+        notice = Banner(f"Replace the secret of {subscription}?", effect, Colour.WARNING)
+        form, title, crumbs = _ReplaceSecretForm(request), "Replace the signing secret", self.crumbs(subscription)
+        return handle_form(request, form, act, title=title, button="Replace", crumbs=crumbs, notice=notice)
 
     def revoke_previous(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
         permissions.require(permissions.is_admin(get_user(request)), "A subscription's secret is for admins.")
 
-        def act(form: forms.ConsoleForm) -> HttpResponse:
+        def act(form: ConsoleForm) -> HttpResponse:
             signing.get_subscription_secret(get_user(request), subscription, revoke_previous=True)
             messages.success(request, "Only the current secret signs from now on.")
             return redirect(cells.object_url(subscription))
 
         effect = "A receiver that does not have the current secret yet will refuse every message."
-        return forms.handle_form(
-            request,
-            forms.ConsoleForm(request),
-            act,
-            title="Revoke the previous secret",
-            button="Revoke",
-            crumbs=self.crumbs(subscription),
-            notice=Banner(f"Stop signing with the previous secret of {subscription}?", effect, Colour.WARNING),
-        )
+        notice = Banner(f"Stop signing with the previous secret of {subscription}?", effect, Colour.WARNING)
+        form, title, crumbs = ConsoleForm(request), "Revoke the previous secret", self.crumbs(subscription)
+        return handle_form(request, form, act, title=title, button="Revoke", crumbs=crumbs, notice=notice)

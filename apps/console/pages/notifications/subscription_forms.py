@@ -15,18 +15,16 @@ from apps.notifications import event_types
 from apps.notifications.models import Channel
 from apps.notifications.sending import signing
 
-_SECRET_URL_HELP = (
-    "The URL is stored encrypted, and all after its origin reads back as <code>***</code>, which keeps it."
-)
-_REPLACE_SECRET_HELP = (
+_URL_HELP = "The URL is stored encrypted, and all after its origin reads back as <code>***</code>, which keeps it."
+_REPLACE_HELP = (
     f"Optional. Left empty, the stored one stays. A replaced one also signs for {signing.OVERLAP_HOURS} hours."
 )
 _HELP = {
     "events": "Choose all of a group, which includes kinds that a later version adds, or only some.",
     "route": "The way out to the URL. It must allow that destination.",
     "classes": "With none chosen, it hears of every class.",
-    "webhook": f"It gets each event as signed JSON. {_SECRET_URL_HELP}",
-    "slack": f"An incoming webhook of Slack, or one like it. {_SECRET_URL_HELP}",
+    "webhook": f"It gets each event as signed JSON. {_URL_HELP}",
+    "slack": f"An incoming webhook of Slack, or one like it. {_URL_HELP}",
 }
 
 
@@ -37,7 +35,7 @@ class _EventsWidget(forms.CheckboxSelectMultiple):
         context = super().get_context(name, value, attrs)
         families = context["widget"]["optgroups"]
         context["families"] = [
-            (whole, kinds, sum(option["selected"] for option in kinds)) for _, (whole, *kinds), _ in families
+            (wildcard, kinds, sum(option["selected"] for option in kinds)) for _, (wildcard, *kinds), _ in families
         ]
         return context
 
@@ -55,8 +53,8 @@ def _build_event_choices(stored: list[str]) -> list[tuple[str, list[tuple[str, s
 
 
 class SubscriptionForm(EntryForm):
-    def __init__(self, request: HttpRequest, page: EntryFormConfig, row: Model | None) -> None:
-        super().__init__(request, page, row)
+    def __init__(self, request: HttpRequest, config: EntryFormConfig, row: Model | None) -> None:
+        super().__init__(request, config, row)
         self.fields["events"] = forms.MultipleChoiceField(
             label="Events",
             choices=_build_event_choices(self.initial["events"]),
@@ -72,7 +70,7 @@ class SubscriptionForm(EntryForm):
         self.fields["secret"] = secret_field(
             "Signing secret",
             required=False,
-            help_text=_REPLACE_SECRET_HELP if row else "Optional. Left empty, one is generated.",
+            help_text=_REPLACE_HELP if row else "Optional. Left empty, one is generated.",
         )
         for name, text in _HELP.items():
             self.fields[name].help_text = text

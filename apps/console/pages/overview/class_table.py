@@ -52,24 +52,19 @@ def _running_cell(status: ClassStatus) -> str:
         100 * status.running // full_width,
         min(100, 100 * status.limit // full_width),
     )
-    usual = cells.with_note("", f"{status.normal_limit} at full strength") if status.limit < status.normal_limit else ""
-    return cells.joined(
-        [
-            _figure_cell(status.running, cells.joined([f"of {status.limit}", cells.state(status.basis)], " "), gauge),
-            usual,
-        ],
-        "",
-    )
+    usual = cells.note(f"{status.normal_limit} at full strength") if status.limit < status.normal_limit else ""
+    limit = cells.spaced(f"of {status.limit}", cells.state(status.basis))
+    return cells.concat(_figure_cell(status.running, limit, gauge), usual)
 
 
 def _wait_reason_cell(status: ClassStatus, pending_request: LimitRequest | None) -> str:
     if status.why.shares:
         first, advice = status.why.shares[0], cells.code_spans(status.why.advice)
         if pending_request and first.cause in (Bottleneck.SLOTS, Bottleneck.SITE) and not first.subject:
-            advice = cells.joined(["Measured:", cells.link(pending_request), "waits for approval."], " ")
-        lines = [status.why.headline, cells.with_note("", advice)]
+            advice = cells.spaced("Measured:", cells.link(pending_request), "waits for approval.")
+        lines = [status.why.headline, cells.note(advice)]
     elif status.scheduled and not status.queued:
-        lines = [cells.with_note("", f"{pluralize(status.scheduled, 'job')} scheduled for later.")]
+        lines = [cells.note(f"{pluralize(status.scheduled, 'job')} scheduled for later.")]
     else:
         return cells.NOTHING
     return format_html('<div class="ll-why">{}</div>', cells.stacked(lines))
@@ -78,50 +73,39 @@ def _wait_reason_cell(status: ClassStatus, pending_request: LimitRequest | None)
 def _build_row(status: ClassStatus, pending_request: LimitRequest | None, start: float, end: float) -> Row:
     points = [(reading.span_s, history.to_chart_point(reading)) for reading in status.readings]
 
-    def line(signal: str, title: str, least_top: float, *, rests: bool = True) -> str:
-        if rests:
-            drawn = sparklines.fill_gaps_with_zero(
-                [(at["at"], span, at.get(signal, 0)) for span, at in points], start, end
-            )
+    def sparkline(signal: str, title: str, min_y_max: float, *, gaps_are_zero: bool = True) -> str:
+        if gaps_are_zero:
+            spans = [(point["at"], span_s, point.get(signal, 0)) for span_s, point in points]
+            drawn = sparklines.fill_gaps_with_zero(spans, start, end)
         else:
-            drawn = [(at["at"], at[signal]) for _, at in points if signal in at]
-        return sparklines.draw(drawn, start, end, f"The trend of {title}", least_top)
+            drawn = [(point["at"], point[signal]) for _, point in points if signal in point]
+        return sparklines.draw(drawn, start, end, f"The trend of {title}", min_y_max)
 
     queued = cells.filtered_url(Job, {"class": status.workload_class, "state": "queued"})
     depth = cells.anchor(queued, f"{status.queued:,}") if status.queued else 0
-    oldest = f"oldest {cells.format_duration(round(status.queue_age_s))}" if status.queue_age_s >= 1 else ""
+    oldest = f"oldest {cells.duration(round(status.queue_age_s))}" if status.queue_age_s >= 1 else ""
     p95 = cells.NOTHING
     if status.p95_s is not None:
         objective = status.workload_class.objective_p95_s
-        value, note = (
-            cells.format_duration(status.p95_s),
-            f"objective {cells.format_duration(objective)}" if objective else "",
-        )
+        value, note = (cells.duration(status.p95_s), f"objective {cells.duration(objective)}" if objective else "")
         if objective and status.p95_s > objective:
             value = format_html('<span class="ll-warning" style="color: var(--ll-ink)">{}</span>', value)
-            note = f"over its {cells.format_duration(objective)} objective"
-        p95 = _figure_cell(value, note, line("total_p95_s", "p95", objective or 0.1, rests=False))
-    queue = _figure_cell(depth, oldest, line("queued", "the queue", 10))
-    throughput = _figure_cell(format_rate(status.jobs_per_s), "jobs/s", line("jobs_per_s", "throughput", 0.5))
-    return Row(
-        status.workload_class.pk,
-        [_name_cell(status), _running_cell(status), queue, throughput, p95, _wait_reason_cell(status, pending_request)],
-    )
+            note = f"over its {cells.duration(objective)} objective"
+        p95 = _figure_cell(value, note, sparkline("total_p95_s", "p95", objective or 0.1, gaps_are_zero=False))
+    queue = _figure_cell(depth, oldest, sparkline("queued", "the queue", 10))
+    throughput = _figure_cell(format_rate(status.jobs_per_s), "jobs/s", sparkline("jobs_per_s", "throughput", 0.5))
+    why = _wait_reason_cell(status, pending_request)
+    return Row(status.workload_class.pk, [_name_cell(status), _running_cell(status), queue, throughput, p95, why])
 
 
 def build_table(status: FleetStatus, pending: list[LimitRequest]) -> Table:
     now = timezone.now().timestamp()
     # Ignore requests for a candidate release, whose limit would not shorten today's queue.
-    request_by_class = {
-        request.measurement.workload_class_id: request
-        for request in pending
-        if request.measurement.release.state == ReleaseState.ACTIVE
-    }
-    rows = [
-        _build_row(usage, request_by_class.get(usage.workload_class.pk), now - status.window_s, now)
-        for usage in status.classes
-    ]
-    notes = [f"Lines, rates and counts cover the last {cells.format_duration(status.window_s)}."]
+    for_active = [request for request in pending if request.measurement.release.state == ReleaseState.ACTIVE]
+    request_by_class = {request.measurement.workload_class_id: request for request in for_active}
+    start = now - status.window_s
+    rows = [_build_row(usage, request_by_class.get(usage.workload_class.pk), start, now) for usage in status.classes]
+    notes = [f"Lines, rates and counts cover the last {cells.duration(status.window_s)}."]
     notes += [text for basis, text in _BASIS_NOTES.items() if any(usage.basis == basis for usage in status.classes)]
     buttons = [Button("All jobs", cells.url(Job))]
-    return Table("Classes", _HEADINGS, rows, "No class has a route.", buttons, cells.with_note("", " ".join(notes)))
+    return Table("Classes", _HEADINGS, rows, "No class has a route.", buttons, cells.note(" ".join(notes)))

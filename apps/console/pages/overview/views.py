@@ -45,6 +45,7 @@ _HEALTH_ICONS = {
 
 class OverviewItem(NamedTuple):
     label: str
+    colour: Colour
     title: str
     url: str
     text: object
@@ -52,14 +53,14 @@ class OverviewItem(NamedTuple):
 
 @dataclass
 class ItemList(Section):
-    template = "console/sections/items.html"
+    template = "console/sections/overview_items.html"
     items: list[OverviewItem]
     buttons: list[Button]
 
-    def shown(self) -> list[OverviewItem]:
+    def visible_items(self) -> list[OverviewItem]:
         return self.items[:MAX_ITEMS]
 
-    def left_out(self) -> int:
+    def hidden_count(self) -> int:
         return len(self.items[MAX_ITEMS:])
 
 
@@ -70,12 +71,9 @@ def _get_approvable_requests() -> list[LimitRequest]:
     related = ("requested_by", "measurement__workload_class", "measurement__release")
     own_fields = ("per_host", "replaces", "requested_at", "requested_by__username", "measurement__release__state")
     class_fields = ("measurement__workload_class__name", "measurement__workload_class__owner")
-    rows = (
-        pending.select_related(*related)
-        .only(*own_fields, *class_fields)
-        .annotate(is_in_doubt=overtaken_requests.MAY_BE_OVERTAKEN)
-    )
-    return [row for row in rows if not overtaken_requests.is_overtaken(row.pk, may_be_overtaken=row.is_in_doubt)]
+    rows = pending.select_related(*related).only(*own_fields, *class_fields)
+    rows = rows.annotate(may_be_overtaken=overtaken_requests.MAY_BE_OVERTAKEN)
+    return [row for row in rows if not overtaken_requests.is_overtaken(row.pk, may_be_overtaken=row.may_be_overtaken)]
 
 
 def _limit_request_items(user: User, pending: list[LimitRequest]) -> Iterator[OverviewItem]:
@@ -89,7 +87,7 @@ def _limit_request_items(user: User, pending: list[LimitRequest]) -> Iterator[Ov
             change = f"{limit_request.replaces['per_host']} → {limit_request.per_host} per host"
             title = f"{limit_request}: {workload_class}, {change}"
             text = cells.joined([f"Asked by {limit_request.requested_by}", cells.ago(limit_request.requested_at)], ", ")
-            yield OverviewItem(cells.label("Decide", Colour.INFO), title, cells.object_url(limit_request), text)
+            yield OverviewItem("Decide", Colour.INFO, title, cells.object_url(limit_request), text)
 
 
 def _login_items(user: User, status: FleetStatus) -> Iterator[OverviewItem]:
@@ -103,30 +101,26 @@ def _login_items(user: User, status: FleetStatus) -> Iterator[OverviewItem]:
             if count > 1:
                 title = f"{count:,} identities of {workload_class} need a login"
                 url = cells.filtered_url(Identity, {"class": workload_class, "state": "needs_login"})
-            yield OverviewItem(
-                cells.label("Log in", Colour.INFO), title, url, "A login has failed, and no job tries another."
-            )
+            yield OverviewItem("Log in", Colour.INFO, title, url, "A login has failed, and no job tries another.")
 
 
 def _undelivered_webhook_items(user: User) -> Iterator[OverviewItem]:
     if count := deliveries.count_recently_given_up().get(user.pk):
         url = cells.filtered_url(Delivery, {"submitter": user.username, "state": DeliveryState.GIVEN_UP})
         title = f"{pluralize(count, 'webhook')} of your jobs could not be delivered"
-        yield OverviewItem(cells.label("Resend", Colour.INFO), title, url, "Given up in the last day. Each says why.")
+        yield OverviewItem("Resend", Colour.INFO, title, url, "Given up in the last day. Each says why.")
 
 
 def _failing_subscription_items(status: FleetStatus) -> Iterator[OverviewItem]:
     for failure in status.failing_subscriptions:
         url = cells.url(Subscription, "change", failure.id)
-        text = cells.joined(["Began ", cells.ago(failure.since), ". ", failure.summary], "") if failure.since else None
-        yield OverviewItem(
-            cells.label("Failing", Colour.DANGER), f"Subscription {failure.name}", url, text or failure.summary
-        )
+        text = cells.concat("Began ", cells.ago(failure.since), ". ", failure.summary) if failure.since else None
+        yield OverviewItem("Failing", Colour.DANGER, f"Subscription {failure.name}", url, text or failure.summary)
 
 
 def _expiry_item(expiry: access_expiry.Expiry) -> OverviewItem:
     text = f"{expiry.summary} {expiry.advice}".replace("`", "")
-    return OverviewItem(cells.label("Renew", Colour.WARNING), expiry.title, cells.object_url(expiry.record), text)
+    return OverviewItem("Renew", Colour.WARNING, expiry.title, cells.object_url(expiry.record), text)
 
 
 def _action_items(user: User, status: FleetStatus, pending: list[LimitRequest]) -> Iterator[OverviewItem]:
@@ -134,45 +128,35 @@ def _action_items(user: User, status: FleetStatus, pending: list[LimitRequest]) 
     for incident in status.incidents:
         if incident_services.is_waiting_for(user, incident):
             verb = "Authorise" if incident.state == IncidentState.VERIFIED else "Review"
-            text = cells.joined([incident, "has waited", cells.age(incident.since)], " ")
-            yield OverviewItem(cells.label(verb, Colour.INFO), incident.title, cells.object_url(incident), text)
+            text = cells.spaced(incident, "has waited", cells.age(incident.since))
+            yield OverviewItem(verb, Colour.INFO, incident.title, cells.object_url(incident), text)
     yield from _login_items(user, status)
     yield from _limit_request_items(user, pending)
     for workload_class in (usage.workload_class for usage in status.classes if usage.basis == LimitBasis.STALE):
         if permissions.can_manage(user, workload_class):
             text = "Something has changed since it was measured. It stays in force meanwhile."
             stale = cells.filtered_url(Limit, {"class": workload_class, "state": "stale"})
-            yield OverviewItem(
-                cells.label("Measure", Colour.INFO), f"The limit of {workload_class} is stale", stale, text
-            )
+            yield OverviewItem("Measure", Colour.INFO, f"The limit of {workload_class} is stale", stale, text)
 
 
 def _incident_and_alert_items(status: FleetStatus) -> Iterator[OverviewItem]:
     for incident in status.incidents:
         state = IncidentState(incident.state)
-        text = cells.joined([state.label, cells.joined(["opened", cells.ago(incident.opened_at)], " ")])
-        yield OverviewItem(
-            cells.label("Incident", state.colour),
-            incident.title,
-            cells.object_url(incident),
-            cells.joined([text, incident.summary], ". "),
-        )
+        text = cells.concat(state.label, ", opened ", cells.ago(incident.opened_at), ". ", incident.summary)
+        yield OverviewItem("Incident", state.colour, incident.title, cells.object_url(incident), text)
     for alert in status.alerts:
         title = f"{AlertKind(alert.kind).label}: {alert.where}"
-        text = cells.joined(["Raised ", cells.ago(alert.raised_at), ". ", alert.summary], "")
-        yield OverviewItem(cells.label("Alert", Colour.WARNING), title, cells.object_url(alert), text)
+        text = cells.concat("Raised ", cells.ago(alert.raised_at), ". ", alert.summary)
+        yield OverviewItem("Alert", Colour.WARNING, title, cells.object_url(alert), text)
 
 
 def _totals(status: FleetStatus) -> list[tuple[str, str, str]]:
     available = sum(host.is_available for host in status.hosts)
+    running, queued = sum(usage.running for usage in status.classes), sum(usage.queued for usage in status.classes)
     return [
         (f"{available} of {len(status.hosts)}", "hosts available", cells.url(Host, "map")),
-        (
-            f"{sum(usage.running for usage in status.classes):,}",
-            "running",
-            cells.filtered_url(Job, {"state": "running"}),
-        ),
-        (f"{sum(usage.queued for usage in status.classes):,}", "queued", cells.filtered_url(Job, {"state": "queued"})),
+        (f"{running:,}", "running", cells.filtered_url(Job, {"state": "running"})),
+        (f"{queued:,}", "queued", cells.filtered_url(Job, {"state": "queued"})),
         (class_table.format_rate(sum(usage.jobs_per_s for usage in status.classes)), "jobs/s", cells.url(Job)),
     ]
 
@@ -184,28 +168,21 @@ def overview_view(request: HttpRequest) -> HttpResponse:
     if permissions.is_admin(user):
         actions += map(_expiry_item, access_expiry.find_expiries_stopping_work())
     actions += _undelivered_webhook_items(user)
+    action_buttons = [Button("Limit requests", cells.url(LimitRequest))] if len(actions) > MAX_ITEMS else []
+    incident_buttons = [Button("Incidents", cells.url(Incident)), Button("Alerts", cells.url(Alert))]
+    undelivered = Button("Undelivered", cells.url(Delivery, "undelivered"))
     lists = [
-        ItemList(
-            "Waiting for you", actions, [Button("Limit requests", cells.url(LimitRequest))] * (len(actions) > MAX_ITEMS)
-        ),
-        ItemList(
-            "Open incidents and alerts",
-            list(_incident_and_alert_items(status)),
-            [Button("Incidents", cells.url(Incident)), Button("Alerts", cells.url(Alert))],
-        ),
-        ItemList(
-            "Failing subscriptions",
-            list(_failing_subscription_items(status)),
-            [Button("Undelivered", cells.url(Delivery, "undelivered"))],
-        ),
+        ItemList("Waiting for you", actions, action_buttons),
+        ItemList("Open incidents and alerts", list(_incident_and_alert_items(status)), incident_buttons),
+        ItemList("Failing subscriptions", list(_failing_subscription_items(status)), [undelivered]),
     ]
     return render(
         request,
-        "home",
+        "overview",
         "Overview",
-        now=status,
-        sign=_HEALTH_ICONS[status.health],
-        mine=len(actions),
+        fleet=status,
+        health_icon=_HEALTH_ICONS[status.health],
+        action_count=len(actions),
         totals=_totals(status),
         is_new=all(usage.basis == LimitBasis.PROVISIONAL for usage in status.classes),
         lists=[item_list for item_list in lists if item_list.items],

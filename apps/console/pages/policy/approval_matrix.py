@@ -41,7 +41,7 @@ class MatrixCell(NamedTuple):
 
 @dataclass
 class ApprovalMatrix(Section):
-    template = "console/sections/matrix.html"
+    template = "console/sections/approval_matrix.html"
     workload_class: WorkloadClass
     columns: Sequence[MatrixColumn]
     rows: Sequence[tuple[Profile, list[MatrixCell]]]
@@ -75,13 +75,9 @@ def build_matrix(user: User, workload_class: WorkloadClass, title: str, next_url
     rows = []
     for profile in sorted(Profile.objects.order_by("name"), key=lambda other: other.pk != workload_class.profile_id):
         is_own = profile.pk == workload_class.profile_id
-        row_cells = [
-            MatrixCell(
-                column,
-                latest.get((profile.pk, column.region.pk, column.release.pk)),
-                is_own and column.state == ReleaseState.ACTIVE,
-            )
-            for column in columns
-        ]
+        row_cells = []
+        for column in columns:
+            approval = latest.get((profile.pk, column.region.pk, column.release.pk))
+            row_cells.append(MatrixCell(column, approval, is_own and column.state == ReleaseState.ACTIVE))
         rows.append((profile, row_cells))
     return ApprovalMatrix(title, workload_class, columns, rows, permissions.can_approve(user, workload_class), next_url)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from django import forms as fields
-from django.contrib import admin, messages
+from django import forms
+from django.contrib import messages
 from django.contrib.auth.models import User
 from django.contrib.postgres.expressions import ArraySubquery
 from django.db.models import OuterRef, QuerySet
@@ -14,18 +14,20 @@ from django.urls import URLPattern
 from apps.capacity.limits import services as limit_services
 from apps.capacity.models import LimitRequest, Measurement
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import name_filter
+from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.entry_forms.job_entry_forms import ClassForm
 from apps.console.pages import event_admin, operator_controls, readiness
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, get_admin
+from apps.console.pages.base_admin import POST_ONLY, get_admin
 from apps.console.pages.capacity import limit_admin, measurement_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.fleet import host_limits
 from apps.console.pages.incidents import signal_sections
 from apps.console.pages.policy import approval_matrix
 from apps.console.pages.releases import release_admin
+from apps.console.pages.row_types import ClassRow
 from apps.core.approval_requests import RequestState
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour, Mode
@@ -38,9 +40,9 @@ from apps.rollouts.promotion import gate
 _MAX_MEASUREMENTS = 5
 
 
-class FunctionForm(forms.ReasonForm):
+class FunctionForm(ReasonForm):
     field_order = ["function"]
-    function = fields.CharField(
+    function = forms.CharField(
         label="Python function",
         required=False,
         help_text="As <code>module:name</code>, such as <code>reports:run</code>. Empty it to take the function away.",
@@ -102,7 +104,7 @@ class WorkloadClassAdmin(EntryAdmin):
             "limits.json_depth": "JSON depth",
         },
     }
-    folded = {
+    collapsed_groups = {
         "Login": "How its identities log in again when a session has lapsed",
         "Queue, time and retries": "How many jobs wait, for how long, and when one is tried again",
         "Objectives and releases": "What a measurement must reach, and how much worse a release may be",
@@ -120,62 +122,54 @@ class WorkloadClassAdmin(EntryAdmin):
             for measure in ("throughput", "p95", "memory")
         },
     }
-    list_display = ["name", "status", "owner", "isolation", "profile", "its_routes", "weight", "queue"]
+    list_display = ["name", "mode", "owner", "isolation", "profile", "routes", "weight", "queue_bounds"]
     list_filter = [name_filter("isolation", IsolationPolicy), name_filter("owner", User, field="username")]
     empty_message = "A class is a kind of work, with an owner and its own rules. An admin can add one."
     watches = "class profile incident response"
 
     def get_rows(self) -> QuerySet[WorkloadClass]:
         levels = Restraint.objects.filter(workload_class=OuterRef("pk")).values("level")
-        rows: QuerySet[WorkloadClass] = super().get_rows().annotate(levels=ArraySubquery(levels))
+        rows: QuerySet[WorkloadClass] = super().get_rows().annotate(restraint_levels=ArraySubquery(levels))
         return rows
 
-    @admin.display(description="Mode")
-    def status(self, workload_class: WorkloadClass) -> str:
-        return signal_sections.mode_labels(Mode(workload_class.mode), vars(workload_class)["levels"])
+    def mode(self, workload_class: ClassRow) -> str:
+        return signal_sections.mode_labels(Mode(workload_class.mode), workload_class.restraint_levels)
 
-    @admin.display(description="Routes")
-    def its_routes(self, workload_class: WorkloadClass) -> str:
+    def routes(self, workload_class: WorkloadClass) -> str:
         return cells.links(class_route.route for class_route in workload_class.class_routes.all())
 
-    @admin.display(description="Queue bounds")
-    def queue(self, workload_class: WorkloadClass) -> str:
-        return f"{workload_class.queue_max_jobs} jobs, {cells.format_duration(workload_class.queue_max_age_s)}"
+    def queue_bounds(self, workload_class: WorkloadClass) -> str:
+        return f"{workload_class.queue_max_jobs} jobs, {cells.duration(workload_class.queue_max_age_s)}"
 
-    def get_sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
+    def get_sections(self, user: User, workload_class: ClassRow) -> Iterator[Section]:
         yield from operator_controls.mode_banners(workload_class)
         yield from signal_sections.incident_banners(workload_class)
         yield from signal_sections.alert_banners(workload_class)
         first, *rest = super().get_sections(user, workload_class)
         assert isinstance(first, Facts)
-        yield Facts(first.title, {"Mode": self.status(workload_class), **first.values})
+        yield Facts(first.title, {"Mode": self.mode(workload_class), **first.values})
         yield from signal_sections.class_sections(workload_class)
         yield release_admin.class_releases_table(workload_class)
         yield from self._get_capacity_sections(workload_class)
         yield from rest
 
     def _get_capacity_sections(self, workload_class: WorkloadClass) -> Iterator[Section]:
-        stored, request_admin, measurement_admin = get_admin(Limit), get_admin(LimitRequest), get_admin(Measurement)
-        in_use = stored.get_rows().filter(limit_admin.IN_USE, workload_class=workload_class)
-        in_force = list(
-            in_use.select_related(
-                *(f"request__measurement__{relation}" for relation in gate.STALENESS_RELATIONS)
-            ).order_by("id")
-        )
+        requests, measurements = get_admin(LimitRequest), get_admin(Measurement)
+        in_use = get_admin(Limit).get_rows().filter(limit_admin.IN_USE, workload_class=workload_class)
+        related = (f"request__measurement__{relation}" for relation in gate.STALENESS_RELATIONS)
+        in_force = list(in_use.select_related(*related).order_by("id"))
         for limit in in_force:
             yield from limit_admin.refresh_staleness(limit)
         table = host_limits.class_limits_table(workload_class, in_force)
         if in_force:
             table.buttons = [Button("All its limits", cells.filtered_url(Limit, {"class": workload_class}))]
         yield table
-        waiting = request_admin.get_rows().filter(
-            measurement__workload_class=workload_class, state=RequestState.PENDING
-        )
+        waiting = requests.get_rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
         if rows := waiting.order_by("id"):
-            yield request_admin.build_table("Requests that wait", rows, without=["for_class", "decided"])
-        latest = measurement_admin.get_rows().filter(workload_class=workload_class).order_by("-id")[:_MAX_MEASUREMENTS]
+            yield requests.build_table("Requests that wait", rows, without=["for_class", "decided"])
+        latest = measurements.get_rows().filter(workload_class=workload_class).order_by("-id")[:_MAX_MEASUREMENTS]
         empty = "It has not been measured. Its owner or an operator can measure it."
-        table = measurement_admin.build_table("Latest measurements", latest, empty=empty, without=["workload_class"])
+        table = measurements.build_table("Latest measurements", latest, empty=empty, without=["workload_class"])
         if len(table.rows) == _MAX_MEASUREMENTS:
             table.buttons = [Button("All its measurements", cells.filtered_url(Measurement, {"class": workload_class}))]
         yield table
@@ -187,9 +181,7 @@ class WorkloadClassAdmin(EntryAdmin):
         yield approval_matrix.build_matrix(user, workload_class, "Profile approvals", cells.object_url(workload_class))
 
     def get_history(self, workload_class: WorkloadClass) -> Section:
-        return event_admin.events_table(
-            "History", audit.get_class_history(workload_class), workload_class.name, without=()
-        )
+        return event_admin.events_table("History", audit.get_class_history(workload_class), workload_class.name)
 
     def get_buttons(self, user: User, workload_class: WorkloadClass) -> Iterator[Button]:
         yield Button("Its jobs", cells.filtered_url(Job, {"class": workload_class}))
@@ -208,21 +200,20 @@ class WorkloadClassAdmin(EntryAdmin):
         return [
             *super().get_extra_urls(),
             *operator_controls.get_urls(self),
-            self.path("<pk>/measure/", "measure", measurement_admin.measure_view, FORM_METHODS),
-            self.path("<pk>/lower/", "lower", limit_admin.lower_limit_view, FORM_METHODS),
+            self.path("<pk>/measure/", "measure", measurement_admin.measure_view),
+            self.path("<pk>/lower/", "lower", limit_admin.lower_limit_view),
             self.path("<pk>/keep-boundary/", "keep_boundary", readiness.keep_boundary_view, POST_ONLY),
-            self.path("<pk>/function/", "function", self.register_function, FORM_METHODS),
+            self.path("<pk>/function/", "function", self.register_function),
         ]
 
     def register_function(self, request: HttpRequest, workload_class: WorkloadClass) -> HttpResponse:
         """Set the class's Python function. An operator may change this one field of any class."""
-        permissions.require(
-            permissions.can_operate(get_user(request)), "Only an operator or an admin registers Python."
-        )
+        user = get_user(request)
+        permissions.require(permissions.can_operate(user), "Only an operator or an admin registers Python.")
 
         def save(form: FunctionForm) -> HttpResponse:
             function, reason = form.cleaned_data["function"] or None, form.cleaned_data["reason"]
-            self.kind.update(get_user(request), workload_class, {"function": function}, reason=reason)
+            self.kind.update(user, workload_class, {"function": function}, reason=reason)
             messages.success(request, f"The class {workload_class} runs {function or 'no function'}.")
             return redirect(cells.object_url(workload_class))
 
@@ -232,23 +223,20 @@ class WorkloadClassAdmin(EntryAdmin):
         )
         notice, crumbs = Banner("A function is trusted code", text, Colour.WARNING), self.crumbs(workload_class)
         form = FunctionForm(request, initial={"function": workload_class.function})
-        return forms.handle_form(
-            request, form, save, title="Python function", button="Save", crumbs=crumbs, notice=notice
-        )
+        return handle_form(request, form, save, title="Python function", button="Save", crumbs=crumbs, notice=notice)
 
 
 class IsolationPolicyAdmin(EntryAdmin):
     kind = ENTRY_KINDS["isolation_policies"]
     layout = {"Isolation policy": {"boundary": "Boundary", "pool": "Pool", "require_sandbox": "Require the sandbox"}}
-    list_display = ["name", "boundary", "shares", "require_sandbox", "used_by"]
+    list_display = ["name", "boundary", "shares_browsers_with", "require_sandbox", "classes"]
     empty_message = "An isolation policy says what a class's jobs may share. An admin can add one."
     watches = "isolation_policy class"
 
     def get_rows(self) -> QuerySet[IsolationPolicy]:
         return super().get_rows().prefetch_related("classes")
 
-    @admin.display(description="Shares browsers with")
-    def shares(self, policy: IsolationPolicy) -> str:
+    def shares_browsers_with(self, policy: IsolationPolicy) -> str:
         return f"the pool {policy.shared_pool}" if policy.shared_pool else "no other job"
 
     def get_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
@@ -257,13 +245,11 @@ class IsolationPolicyAdmin(EntryAdmin):
         yield Facts(first.title, {**first.values, "Pool": policy.shared_pool or "None: each job has its own browser"})
         yield from rest
 
-    @admin.display(description="Classes")
-    def used_by(self, policy: IsolationPolicy) -> str:
+    def classes(self, policy: IsolationPolicy) -> str:
         return cells.wrapped(cells.links(policy.classes.all()))
 
     def get_related_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
         classes = get_admin(WorkloadClass)
         empty = "No class has this policy. An admin can choose it on a class's page."
-        yield classes.build_table(
-            "Classes", classes.get_rows().filter(isolation=policy), empty=empty, without=["isolation"]
-        )
+        rows = classes.get_rows().filter(isolation=policy)
+        yield classes.build_table("Classes", rows, empty=empty, without=["isolation"])

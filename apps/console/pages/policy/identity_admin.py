@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from django import forms as fields
-from django.contrib import admin, messages
+from django import forms
+from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Exists, OuterRef, Prefetch, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
@@ -12,122 +12,104 @@ from django.urls import URLPattern
 
 from apps.configuration import identity_status
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.console.components import cells, forms
-from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components import cells
+from apps.console.components.changelist import CLASS_FILTER, condition_filter
+from apps.console.components.forms import ConsoleForm, handle_form, secret_field
 from apps.console.components.rendering import get_user, render
 from apps.console.entry_forms.schema_fields import get_name_choices
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY
+from apps.console.pages.base_admin import POST_ONLY
 from apps.console.pages.entry_admin import EntryAdmin
+from apps.console.pages.row_types import IdentityRow
 from apps.core.errors import NotFound
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.identities import credentials
 from apps.identities.models import Identity, SessionState, StoredSession
 from apps.jobs.models import Job, Lease
-from apps.policies.models import Profile, Region, WorkloadClass
+from apps.policies.models import Profile, Region
 
 
-class SessionForm(forms.ConsoleForm):
-    file = fields.FileField(help_text="Playwright's storage state, a cookie extension's JSON, or cookies.txt.")
-    profile = fields.ChoiceField(choices=lambda: [("", "The class's own"), *get_name_choices(Profile)], required=False)
-    region = fields.ChoiceField(choices=lambda: [("", "The class's first"), *get_name_choices(Region)], required=False)
+class SessionForm(ConsoleForm):
+    file = forms.FileField(help_text="Playwright's storage state, a cookie extension's JSON, or cookies.txt.")
+    profile = forms.ChoiceField(choices=lambda: [("", "The class's own"), *get_name_choices(Profile)], required=False)
+    region = forms.ChoiceField(choices=lambda: [("", "The class's first"), *get_name_choices(Region)], required=False)
 
 
-class SecretForm(forms.ConsoleForm):
-    key = fields.CharField(label="Name", help_text="Steps ask for it by this name. One that exists is replaced.")
-    value = forms.secret_field("Value", help_text="Stored encrypted, and never shown.")
+class SecretForm(ConsoleForm):
+    key = forms.CharField(label="Name", help_text="Steps ask for it by this name. One that exists is replaced.")
+    value = secret_field("Value", help_text="Stored encrypted, and never shown.")
 
 
 def _format_times(times: identity_status.DurationStats | None) -> str:
     if times is None:
         return cells.NOTHING
-    return cells.with_note(
-        cells.format_duration(times.median_ms / 1000), f"at most {cells.format_duration(times.max_ms / 1000)}"
-    )
+    return cells.with_note(cells.duration(times.median_ms / 1000), f"at most {cells.duration(times.max_ms / 1000)}")
 
 
 class IdentityAdmin(EntryAdmin):
     kind = ENTRY_KINDS["identities"]
     layout = {"Identity": {"class": "Class"}}
     immutable_fields = ("class",)
-    list_display = ["name", "workload_class", "use", "stored", "overruns"]
-    list_filter = [
-        name_filter("class", WorkloadClass, "workload_class"),
-        condition_filter("state", {"needs_login": Q(needs_login=True)}),
-    ]
+    list_display = ["name", "workload_class", "state", "sessions", "overruns"]
+    list_filter = [CLASS_FILTER, condition_filter("state", {"needs_login": Q(needs_login=True)})]
     empty_message = (
         "An identity keeps one account's login between jobs. A class's owner can add one, and import its session."
     )
     watches = "identity job"
 
     def get_rows(self) -> QuerySet[Identity]:
-        kept = StoredSession.objects.defer("sealed")
+        sessions = StoredSession.objects.defer("sealed")
         held = Exists(Lease.objects.filter(identity=OuterRef("pk"), ended_at=None))
         rows: QuerySet[Identity] = super().get_rows().annotate(is_held=held)
-        return rows.prefetch_related(Prefetch("sessions", kept, to_attr="kept"))
+        return rows.prefetch_related(Prefetch("sessions", sessions, to_attr="stored_sessions"))
 
-    @admin.display(description="State")
-    def use(self, identity: Identity) -> str:
+    def state(self, identity: IdentityRow) -> str:
         if identity.needs_login:
             return cells.label("Needs a login", Colour.DANGER)
-        return cells.label("In use", Colour.INFO) if vars(identity)["is_held"] else cells.label("Free")
+        return cells.label("In use", Colour.INFO) if identity.is_held else cells.label("Free")
 
-    @admin.display(description="Sessions")
-    def stored(self, identity: Identity) -> str:
-        return cells.joined((cells.state(SessionState(session.state)) for session in vars(identity)["kept"]), " ")
+    def sessions(self, identity: IdentityRow) -> str:
+        return cells.joined((cells.state(SessionState(session.state)) for session in identity.stored_sessions), " ")
 
-    def get_sections(self, user: User, identity: Identity) -> Iterator[Section]:
-        status, manages = identity_status.get_status(identity), self.kind.can_change(user, identity)
+    def get_sections(self, user: User, identity: IdentityRow) -> Iterator[Section]:
+        status, can_change = identity_status.get_status(identity), self.kind.can_change(user, identity)
         holder = status.holder and cells.job_link(status.holder.job_id)
         if identity.needs_login:
             text = "Its jobs fail at once, without trying another, so that the site does not lock the account."
             fix = "Set its secret again or import a session. If the fault was elsewhere, choose Allow a login."
-            advice = fix if manages else f"Ask the class's owner, {identity.workload_class.owner}."
+            advice = fix if can_change else f"Ask the class's owner, {identity.workload_class.owner}."
             failed = cells.filtered_url(Job, {"identity": identity, "q": "login_required"})
             yield Banner("A login has failed", text, Colour.DANGER, cells.anchor(failed, "See the jobs"), advice)
-        yield Facts(
-            "Identity",
-            {
-                "Class": cells.link(identity.workload_class),
-                "State": cells.with_note(self.use(identity), holder),
-                "Jobs waiting": cells.anchor(
-                    cells.filtered_url(Job, {"identity": identity, "state": "queued"}), status.waiting_jobs
-                ),
-                "Overruns": status.overruns,
-                "Median wait, lately": _format_times(status.wait),
-                "Median hold, lately": _format_times(status.hold),
-            },
-        )
+        facts = {
+            "Class": cells.link(identity.workload_class),
+            "State": cells.with_note(self.state(identity), holder),
+            "Jobs waiting": cells.anchor(
+                cells.filtered_url(Job, {"identity": identity, "state": "queued"}), status.waiting_jobs
+            ),
+            "Overruns": status.overruns,
+            "Median wait, lately": _format_times(status.wait),
+            "Median hold, lately": _format_times(status.hold),
+        }
+        yield Facts("Identity", facts)
 
-        def offer(text: str, view: str, part: object) -> str:
-            return cells.anchor(cells.object_url(identity, view, part), text) if manages else ""
+        def action_link(text: str, view: str, part: object) -> str:
+            return cells.anchor(cells.object_url(identity, view, part), text) if can_change else ""
 
         sessions = []
         for session in status.sessions:
             stored = [cells.link(session.profile), cells.link(session.region), cells.state(SessionState(session.state))]
-            sessions.append(
-                Row(session.pk, [*stored, cells.timestamp(session.saved_at), offer("Forget", "forget", session.pk)])
-            )
-        yield Table(
-            "Sessions",
-            ["Profile", "Region", "State", "Saved", ""],
-            sessions,
-            "None yet. Import one, or run a job that signs in.",
-            [Button("Import a session", cells.object_url(identity, "import"))] if manages else [],
-        )
-        yield Table(
-            "Secrets",
-            ["Name", "Set", ""],
-            [
-                Row(
-                    secret.pk,
-                    [secret.key, cells.timestamp(secret.set_at), offer("Delete", "delete_secret", secret.key)],
-                )
-                for secret in status.secrets
-            ],
-            "None yet. A step can fill in a secret by its name.",
-            [Button("Set a secret", cells.object_url(identity, "set_secret"))] if manages else [],
-        )
+            forget = action_link("Forget", "forget", session.pk)
+            sessions.append(Row(session.pk, [*stored, cells.timestamp(session.saved_at), forget]))
+        empty = "None yet. Import one, or run a job that signs in."
+        buttons = [Button("Import a session", cells.object_url(identity, "import"))] if can_change else []
+        yield Table("Sessions", ["Profile", "Region", "State", "Saved", ""], sessions, empty, buttons)
+        secrets = []
+        for secret in status.secrets:
+            delete = action_link("Delete", "delete_secret", secret.key)
+            secrets.append(Row(secret.pk, [secret.key, cells.timestamp(secret.set_at), delete]))
+        empty = "None yet. A step can fill in a secret by its name."
+        buttons = [Button("Set a secret", cells.object_url(identity, "set_secret"))] if can_change else []
+        yield Table("Secrets", ["Name", "Set", ""], secrets, empty, buttons)
         yield self.get_history(identity)
 
     def get_buttons(self, user: User, identity: Identity) -> Iterator[Button]:
@@ -139,10 +121,10 @@ class IdentityAdmin(EntryAdmin):
         return [
             *super().get_extra_urls(),
             self.path("<pk>/allow-login/", "allow_login", self.allow_login, POST_ONLY),
-            self.path("<pk>/import/", "import", self.import_session, FORM_METHODS),
-            self.path("<pk>/sessions/<int:number>/forget/", "forget", self.forget, FORM_METHODS),
-            self.path("<pk>/secrets/", "set_secret", self.set_secret, FORM_METHODS),
-            self.path("<pk>/secrets/<key>/delete/", "delete_secret", self.delete_secret, FORM_METHODS),
+            self.path("<pk>/import/", "import", self.import_session),
+            self.path("<pk>/sessions/<int:number>/forget/", "forget", self.forget),
+            self.path("<pk>/secrets/", "set_secret", self.set_secret),
+            self.path("<pk>/secrets/<key>/delete/", "delete_secret", self.delete_secret),
         ]
 
     def allow_login(self, request: HttpRequest, identity: Identity) -> HttpResponse:
@@ -154,65 +136,53 @@ class IdentityAdmin(EntryAdmin):
         credentials.require_manager(get_user(request), identity)
         crumbs = self.crumbs(identity)
 
-        def store(form: SessionForm) -> HttpResponse:
+        def act(form: SessionForm) -> HttpResponse:
             data = form.cleaned_data.pop("file").read(credentials.MAX_SESSION_BYTES + 1)
             imported = credentials.import_session(get_user(request), identity, data, **form.cleaned_data)
             kept = f"Cookies kept: {imported.cookies}. Origins with storage: {imported.origins}."
-            sections: list[Section] = [
-                Banner(f"Imported as {imported.profile} in {imported.region}", kept, Colour.SUCCESS)
-            ]
-            if rows := [
-                Row(index, [cookie.name, cells.wrapped(cookie.reason)]) for index, cookie in enumerate(imported.dropped)
-            ]:
+            title = f"Imported as {imported.profile} in {imported.region}"
+            sections: list[Section] = [Banner(title, kept, Colour.SUCCESS)]
+            if rows := cells.numbered_rows([cookie.name, cells.wrapped(cookie.reason)] for cookie in imported.dropped):
                 sections.append(Table("Dropped, as a browser would", ["Name", "Why"], rows))
             buttons = [Button("Done", cells.object_url(identity), style="primary")]
             return render(request, "detail", "Imported", crumbs=crumbs, sections=sections, buttons=buttons)
 
         notice = Banner("It replaces the stored session", "There is one for each profile and region.")
         form = SessionForm(request)
-        return forms.handle_form(
-            request, form, store, title="Import a session", button="Import", crumbs=crumbs, notice=notice
-        )
+        return handle_form(request, form, act, title="Import a session", button="Import", crumbs=crumbs, notice=notice)
 
     def forget(self, request: HttpRequest, identity: Identity, number: int) -> HttpResponse:
         credentials.require_manager(get_user(request), identity)
         if not (session := identity.sessions.defer("sealed").filter(pk=number).first()):
             raise NotFound("The identity has no such session.")
 
-        def forget(form: forms.ConsoleForm) -> HttpResponse:
-            credentials.forget_sessions(
-                get_user(request), identity, profile=session.profile.name, region=session.region.name
-            )
+        def act(form: ConsoleForm) -> HttpResponse:
+            profile, region = session.profile.name, session.region.name
+            credentials.forget_sessions(get_user(request), identity, profile=profile, region=region)
             return redirect(cells.object_url(identity))
 
         notice = Banner(f"Forget the session of {session}?", "The next job starts signed out.", Colour.WARNING)
-        form, crumbs = forms.ConsoleForm(request), self.crumbs(identity)
-        return forms.handle_form(
-            request, form, forget, title="Forget a session", button="Forget", crumbs=crumbs, notice=notice
-        )
+        form, crumbs = ConsoleForm(request), self.crumbs(identity)
+        return handle_form(request, form, act, title="Forget a session", button="Forget", crumbs=crumbs, notice=notice)
 
     def set_secret(self, request: HttpRequest, identity: Identity) -> HttpResponse:
         credentials.require_manager(get_user(request), identity)
 
-        def store(form: SecretForm) -> HttpResponse:
+        def act(form: SecretForm) -> HttpResponse:
             credentials.set_secret(get_user(request), identity, **form.cleaned_data)
             messages.success(request, f"Set the secret {form.cleaned_data['key']}.")
             return redirect(cells.object_url(identity))
 
         form = SecretForm(request)
-        return forms.handle_form(
-            request, form, store, title="Set a secret", button="Save", crumbs=self.crumbs(identity)
-        )
+        return handle_form(request, form, act, title="Set a secret", button="Save", crumbs=self.crumbs(identity))
 
     def delete_secret(self, request: HttpRequest, identity: Identity, key: str) -> HttpResponse:
         credentials.require_manager(get_user(request), identity)
 
-        def delete(form: forms.ConsoleForm) -> HttpResponse:
+        def act(form: ConsoleForm) -> HttpResponse:
             credentials.delete_secret(get_user(request), identity, key)
             return redirect(cells.object_url(identity))
 
         notice = Banner(f"Delete the secret {key}?", "Jobs that ask for it will fail.", Colour.WARNING)
-        form, crumbs = forms.ConsoleForm(request), self.crumbs(identity)
-        return forms.handle_form(
-            request, form, delete, title="Delete a secret", button="Delete", crumbs=crumbs, notice=notice
-        )
+        form, crumbs = ConsoleForm(request), self.crumbs(identity)
+        return handle_form(request, form, act, title="Delete a secret", button="Delete", crumbs=crumbs, notice=notice)

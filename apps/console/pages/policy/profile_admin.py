@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from django import forms as fields
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
 from django.db.models import Model, Q, QuerySet
@@ -12,12 +12,14 @@ from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.console.components import cells, forms
-from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components import cells
+from apps.console.components.changelist import CLASS_FILTER, condition_filter, name_filter
+from apps.console.components.forms import ConsoleForm, ReasonForm, get_next_url, handle_form, reason_field
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, get_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.policy import approval_matrix
+from apps.console.pages.row_types import ProfileRow
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import permissions, profile_approvals
@@ -45,67 +47,63 @@ class ProfileAdmin(EntryAdmin):
         },
     }
     extra_help = {"geolocation.latitude": "With the longitude. Without them, a page is refused the position."}
-    list_display = ["name", "locale", "zone", "viewport", "approved_for"]
+    list_display = ["name", "locale", "time_zone", "viewport", "approved_for"]
     empty_message = "A profile is what a page sees of the device. An admin can add one."
     watches = "profile"
 
-    @admin.display(description="Time zone")
-    def zone(self, profile: Profile) -> str:
+    def time_zone(self, profile: Profile) -> str:
         return profile.timezone
 
     def viewport(self, profile: Profile) -> str:
         return f"{profile.width} by {profile.height}"
 
-    def approved_for(self, profile: Profile) -> str:
-        return cells.wrapped(
-            cells.links(dict.fromkeys(approval.workload_class for approval in vars(profile)["in_force"]))
-        )
+    def approved_for(self, profile: ProfileRow) -> str:
+        return cells.wrapped(cells.links(dict.fromkeys(approval.workload_class for approval in profile.in_force)))
 
     def get_related_sections(self, user: User, profile: Profile) -> Iterator[Section]:
-        page = get_admin(ProfileApproval)
-        in_force = page.get_rows().filter(ended_at=None, profile=profile).order_by("-id")
+        approval_admin = get_admin(ProfileApproval)
+        in_force = approval_admin.get_rows().filter(ended_at=None, profile=profile).order_by("-id")
         empty = "None, so its jobs are refused. A class's owner or an approver can approve a profile."
-        table = page.build_table("Approvals in force", in_force, empty=empty)
+        table = approval_admin.build_table("Approvals in force", in_force, empty=empty)
         if _can_approve_any(user):
             table.buttons = [Button("Approve", cells.filtered_url(ProfileApproval, {"profile": profile}, "add"))]
         yield table
 
-    def get_edit_notice(self, profile: Profile) -> Banner | None:
-        if not (in_force := vars(profile)["in_force"]):
+    def get_edit_notice(self, profile: ProfileRow) -> Banner | None:
+        if not (in_force := profile.in_force):
             return None
         text = "Its jobs, queued ones too, are refused until it is approved again."
         return Banner("Any change ends this profile's approvals", text, Colour.WARNING, "; ".join(map(str, in_force)))
 
 
-def _name_choice_field(model: type[Model], label: str) -> fields.ModelChoiceField:
+def _name_choice_field(model: type[Model], label: str) -> forms.ModelChoiceField:
     rows = model._default_manager.order_by("name")
-    return fields.ModelChoiceField(rows, label=label, to_field_name="name", empty_label="Choose one")
+    return forms.ModelChoiceField(rows, label=label, to_field_name="name", empty_label="Choose one")
 
 
-class ApprovalForm(forms.ConsoleForm):
+class ApprovalForm(ConsoleForm):
     profile = _name_choice_field(Profile, "Profile")
     workload_class = _name_choice_field(WorkloadClass, "Class")
     region = _name_choice_field(Region, "Region")
     release = _name_choice_field(Release, "Release")
-    reason = forms.reason_field()
+    reason = reason_field()
 
 
 def _get_initial_release(query: Mapping[str, Any]) -> Release | None:
     """Return the active release of the class in the query, in the query's region or else in the class's first."""
     routes = ClassRoute.objects.filter(workload_class__name=query.get("workload_class", "").replace("\0", ""))
     class_routes = list(routes.select_related("region").order_by("position"))
-    route = next(
-        (line for line in class_routes if line.region.name == query.get("region")), next(iter(class_routes), None)
-    )
+    in_region = [route for route in class_routes if route.region.name == query.get("region")]
+    route = next(iter(in_region or class_routes), None)
     return Release.objects.active_for(route.workload_class_id, route.region) if route else Release.objects.default()
 
 
 class ProfileApprovalAdmin(ConsoleAdmin):
-    list_display = ["status", "profile", "for_class", "region", "release", "approved_by", "approved_at"]
+    list_display = ["approval", "profile", "for_class", "region", "release", "approved_by", "approved_at"]
     list_filter = [
         condition_filter("state", {"in_force": Q(ended_at=None), "ended": Q(ended_at__isnull=False)}),
         name_filter("profile", Profile),
-        name_filter("class", WorkloadClass, "workload_class"),
+        CLASS_FILTER,
         name_filter("region", Region),
         name_filter("release", Release),
     ]
@@ -116,8 +114,7 @@ class ProfileApprovalAdmin(ConsoleAdmin):
     def get_rows(self) -> QuerySet[ProfileApproval]:
         return ProfileApproval.objects.select_related("profile", "workload_class", "region", "release", "approved_by")
 
-    @admin.display(description="Approval")
-    def status(self, approval: ProfileApproval) -> str:
+    def approval(self, approval: ProfileApproval) -> str:
         if approval.ended_at is None:
             return cells.link(approval, cells.label("In force", Colour.SUCCESS))
         return cells.with_note(cells.link(approval, cells.label("Ended")), approval.end_reason.replace("_", " "))
@@ -127,20 +124,18 @@ class ProfileApprovalAdmin(ConsoleAdmin):
         return cells.link(approval.workload_class)
 
     def get_sections(self, user: User, approval: ProfileApproval) -> Iterator[Section]:
-        yield Facts(
-            "Approval",
-            {
-                "Profile": cells.link(approval.profile),
-                "Class": cells.link(approval.workload_class),
-                "Region": cells.link(approval.region),
-                "Release": cells.link(approval.release),
-                "State": self.status(approval),
-                "Approved by": cells.with_note(cells.link(approval.approved_by), cells.timestamp(approval.approved_at)),
-                "Ended by": cells.with_note(
-                    cells.link(approval.ended_by), approval.ended_at and cells.timestamp(approval.ended_at)
-                ),
-            },
-        )
+        facts = {
+            "Profile": cells.link(approval.profile),
+            "Class": cells.link(approval.workload_class),
+            "Region": cells.link(approval.region),
+            "Release": cells.link(approval.release),
+            "State": self.approval(approval),
+            "Approved by": cells.with_note(cells.link(approval.approved_by), cells.timestamp(approval.approved_at)),
+            "Ended by": cells.with_note(
+                cells.link(approval.ended_by), approval.ended_at and cells.timestamp(approval.ended_at)
+            ),
+        }
+        yield Facts("Approval", facts)
 
     def list_view(self, request: HttpRequest) -> HttpResponse:
         """Show the approval matrix of the class in the query, or else of one that the user owns."""
@@ -170,37 +165,33 @@ class ProfileApprovalAdmin(ConsoleAdmin):
     def get_extra_urls(self) -> list[URLPattern]:
         return [
             self.path("decisions/", "decisions", super().list_view, READ_METHODS),
-            self.path("add/", "add", self.approve, FORM_METHODS),
-            self.path("<pk>/revoke/", "revoke", self.revoke, FORM_METHODS),
+            self.path("add/", "add", self.approve),
+            self.path("<pk>/revoke/", "revoke", self.revoke),
         ]
 
     def approve(self, request: HttpRequest) -> HttpResponse:
-        permissions.require(
-            _can_approve_any(get_user(request)), "Only a class's owner or an approver approves profiles."
-        )
+        user = get_user(request)
+        permissions.require(_can_approve_any(user), "Only a class's owner or an approver approves profiles.")
 
         def approve(form: ApprovalForm) -> HttpResponse:
-            approval = profile_approvals.approve(get_user(request), **form.cleaned_data)
-            if back := forms.get_next_url(request):
+            approval = profile_approvals.approve(user, **form.cleaned_data)
+            if back := get_next_url(request):
                 return redirect(back)
             messages.success(request, f"Approved {approval}.")
             return redirect(cells.object_url(approval))
 
         form = ApprovalForm(request, initial={"release": _get_initial_release(request.GET), **request.GET.dict()})
-        return forms.handle_form(
-            request, form, approve, title="Approve a profile", button="Approve", crumbs=self.crumbs()
-        )
+        return handle_form(request, form, approve, title="Approve a profile", button="Approve", crumbs=self.crumbs())
 
     def revoke(self, request: HttpRequest, approval: ProfileApproval) -> HttpResponse:
         allowed = permissions.can_approve(get_user(request), approval.workload_class)
         permissions.require(allowed, "Only the class's owner or an approver revokes an approval.")
 
-        def revoke(form: forms.ReasonForm) -> HttpResponse:
+        def revoke(form: ReasonForm) -> HttpResponse:
             profile_approvals.revoke(get_user(request), approval, **form.cleaned_data)
-            return redirect(forms.get_next_url(request) or cells.object_url(approval))
+            return redirect(get_next_url(request) or cells.object_url(approval))
 
-        notice = Banner(
-            "Revoke this approval?", "New jobs that need it are refused, and queued ones fail.", Colour.WARNING
-        )
-        form, crumbs = forms.ReasonForm(request), self.crumbs(approval)
-        return forms.handle_form(request, form, revoke, title="Revoke", button="Revoke", crumbs=crumbs, notice=notice)
+        text = "New jobs that need it are refused, and queued ones fail."
+        notice = Banner("Revoke this approval?", text, Colour.WARNING)
+        form, crumbs = ReasonForm(request), self.crumbs(approval)
+        return handle_form(request, form, revoke, title="Revoke", crumbs=crumbs, notice=notice)

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity.reports.sections import format_percent
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import state_filter
+from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import FORM_METHODS
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, describe_threshold, get_place
@@ -25,29 +24,16 @@ from apps.rollouts.promotion import canaries, canary_metrics, gate
 
 
 def _traffic_column(traffic: Traffic) -> list[object]:
-    failed = cells.with_note(
-        traffic.failed, f"({format_percent(traffic.failed / traffic.jobs)})" if traffic.jobs else ""
-    )
-    times = (
-        cells.NOTHING if seconds is None else cells.format_duration(seconds)
-        for seconds in (traffic.p50_s, traffic.p95_s)
-    )
-    return [traffic.jobs, failed, *times]
+    share = f"({format_percent(traffic.failed / traffic.jobs)})" if traffic.jobs else ""
+    failed = cells.with_note(traffic.failed, share)
+    return [traffic.jobs, failed, cells.duration(traffic.p50_s), cells.duration(traffic.p95_s)]
 
 
 def _figures_table(canary: Canary, figures: LiveFigures) -> Table:
-    allowed = [
-        "",
-        f"{canary.failure_rise * 100:g} points more",
-        "",
-        cells.with_note(f"{format_percent(canary.slowdown)} longer", f"(jobs past that: {figures.slow})"),
-    ]
-    lines = zip(
-        ["Jobs", "Failed", "p50", "p95"],
-        *map(_traffic_column, (figures.baseline, figures.candidate)),
-        allowed,
-        strict=True,
-    )
+    slowdown = cells.with_note(f"{format_percent(canary.slowdown)} longer", f"(jobs past that: {figures.slow})")
+    allowed = ["", f"{canary.failure_rise * 100:g} points more", "", slowdown]
+    baseline, candidate = _traffic_column(figures.baseline), _traffic_column(figures.candidate)
+    lines = zip(["Jobs", "Failed", "p50", "p95"], baseline, candidate, allowed, strict=True)
     headings = ["", f"Baseline: {canary.baseline}", f"Canary: {canary.release}", "Rollback threshold"]
     title = "Live figures" if canary.state == CanaryState.RUNNING else "Figures when it ended"
     window = canary_metrics.WINDOW_JOBS
@@ -68,13 +54,12 @@ def _status_banner(canary: Canary, figures: LiveFigures) -> Banner:
 
 
 class CanaryAdmin(RolloutAdmin):
-    list_display = ["number", "status", "place", "change", "started"]
+    list_display = ["number", "state", "place", "change", "started"]
     list_filter = [state_filter(CanaryState), *FILTERS]
     empty_message = lazy_empty_message("A canary gives a candidate a few groups beside the active release.")
     watches = "canary"
 
-    @admin.display(description="State")
-    def status(self, canary: Canary) -> str:
+    def state(self, canary: Canary) -> str:
         return cells.with_note(cells.state(CanaryState(canary.state)), "for evidence" * canary.for_evidence)
 
     def get_watches(self, canary: Canary) -> str:
@@ -83,8 +68,8 @@ class CanaryAdmin(RolloutAdmin):
     def get_sections(self, user: User, canary: Canary) -> Iterator[Section]:
         figures = canary_metrics.get_figures(canary)
         yield _status_banner(canary, figures)
-        facts: dict[str, object] = {
-            "State": self.status(canary),
+        facts = {
+            "State": self.state(canary),
             "Class": self.place(canary),
             "Baseline → release": self.change(canary),
             "Hosts, with one group each": cells.links(canary.hosts.order_by("name")),
@@ -108,19 +93,17 @@ class CanaryAdmin(RolloutAdmin):
         yield Button("The release's next step", cells.object_url(canary.release))
 
     def get_extra_urls(self) -> list[URLPattern]:
-        return [self.path("<pk>/stop/", "stop", self.stop, FORM_METHODS)]
+        return [self.path("<pk>/stop/", "stop", self.stop)]
 
     def stop(self, request: HttpRequest, canary: Canary) -> HttpResponse:
         rollout_permissions.require_can_stop(get_user(request), canary)
 
-        def act(form: forms.ReasonForm) -> HttpResponse:
+        def act(form: ReasonForm) -> HttpResponse:
             canaries.stop(get_user(request), canary, **form.cleaned_data)
             return redirect(cells.object_url(canary))
 
         text = f"Its groups finish their jobs, and all new jobs of {get_place(canary)} run on “{canary.baseline}”."
         note = "Its live jobs no longer count as evidence." if canary.for_evidence else "The evidence stays as it is."
         notice = Banner(f"Stop the canary of “{canary.release}”?", text, Colour.WARNING, note)
-        form, crumbs = forms.ReasonForm(request), self.crumbs(canary)
-        return forms.handle_form(
-            request, form, act, title="Stop", button="Stop the canary", crumbs=crumbs, notice=notice
-        )
+        form, crumbs = ReasonForm(request), self.crumbs(canary)
+        return handle_form(request, form, act, title="Stop", button="Stop the canary", crumbs=crumbs, notice=notice)

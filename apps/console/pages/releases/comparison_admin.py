@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from django import forms as fields
-from django.contrib import admin, messages
+from django import forms
+from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
@@ -12,10 +12,11 @@ from django.urls import URLPattern
 from django.utils.text import capfirst
 
 from apps.capacity.reports.sections import describe_limit
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import state_filter
+from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS
+from apps.console.pages.base_admin import READ_METHODS
 from apps.console.pages.releases import comparison_outputs
 from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, STALE_EVIDENCE_EVENTS, RolloutAdmin, get_place
@@ -34,8 +35,8 @@ _VERDICTS = (ComparisonState.PASS, ComparisonState.BLOCKED)
 _NEEDS_LIMIT_NOTE = "Its class's owner can accept it, once a limit is approved on the candidate's own measurement."
 
 
-class AcceptForm(forms.ConsoleForm):
-    reason = fields.CharField(help_text="Why the regression is worth it. Anyone with a role can read this.")
+class AcceptForm(ConsoleForm):
+    reason = forms.CharField(help_text="Why the regression is worth it. Anyone with a role can read this.")
 
 
 def _measure_label(measure: str) -> str:
@@ -72,36 +73,22 @@ def build_summary_table(comparison: Comparison, *, is_folded: bool) -> Table:
     table = _figures_table(findings, has_ended=comparison.has_ended)
     if findings.output is not None:
         aspects = ", ".join(dict.fromkeys(difference.aspect for difference in findings.output if difference.differs))
-        verdict = cells.label("Differs", Colour.DANGER) if aspects else cells.label("No fault seen", Colour.SUCCESS)
+        verdict = comparison_outputs.verdict_label(differs=bool(aspects))
         link = cells.link(comparison, f"See the {aspects} side by side") if aspects else cells.NOTHING
-        table.rows = [
-            *table.rows,
-            Row("output", ["Output", *[cells.NOTHING] * (len(table.headings) - 3), link, verdict]),
-        ]
+        blanks = [cells.NOTHING] * (len(table.headings) - 3)
+        table.rows = [*table.rows, Row("output", ["Output", *blanks, link, verdict])]
     table.title = f"{comparison}, of {get_place(comparison)}: {state.label.lower()}"
     table.is_folded = is_folded or state == ComparisonState.PASS
     return table
 
 
 def _rounds_table(findings: Findings, *, has_ended: bool) -> Table:
-    rows = [
-        Row(
-            position,
-            [
-                position,
-                capfirst(block.side),
-                block.step.completed,
-                *(format_number(measure.read(block)) for measure in verdicts.METRICS),
-            ],
-        )
-        for position, block in enumerate(findings.blocks, 1)
-    ]
-    headings = [
-        "Round",
-        "Side",
-        "Jobs",
-        *(f"{_measure_label(measure.name)} ({measure.unit})" for measure in verdicts.METRICS),
-    ]
+    rows = []
+    for number, block in enumerate(findings.blocks, 1):
+        values = (format_number(metric.read(block)) for metric in verdicts.METRICS)
+        rows.append(Row(number, [number, capfirst(block.side), block.step.completed, *values]))
+    metrics = (f"{_measure_label(metric.name)} ({metric.unit})" for metric in verdicts.METRICS)
+    headings = ["Round", "Side", "Jobs", *metrics]
     return Table("Rounds of runs", headings, rows[::-1], "No round has finished.", is_folded=has_ended)
 
 
@@ -110,7 +97,7 @@ def _get_acceptance(comparison: Comparison) -> Acceptance | None:
 
 
 class ComparisonAdmin(RolloutAdmin):
-    list_display = ["number", "status", "place", "change", "host", "started"]
+    list_display = ["number", "state", "place", "change", "host", "started"]
     list_filter = [state_filter(ComparisonState), *FILTERS]
     empty_message = lazy_empty_message("A comparison runs a candidate against the active release.")
     watches = "comparison class"
@@ -118,11 +105,9 @@ class ComparisonAdmin(RolloutAdmin):
     def get_rows(self) -> QuerySet[Comparison]:
         return super().get_rows().select_related("host", "acceptance").defer("document")
 
-    @admin.display(description="State")
-    def status(self, comparison: Comparison) -> str:
-        return cells.with_note(
-            cells.state(ComparisonState(comparison.state)), _get_acceptance(comparison) and "accepted"
-        )
+    def state(self, comparison: Comparison) -> str:
+        note = "accepted" if _get_acceptance(comparison) else ""
+        return cells.with_note(cells.state(ComparisonState(comparison.state)), note)
 
     def get_watches(self, comparison: Comparison) -> str:
         return f"comparison:{comparison.pk} limit_request {STALE_EVIDENCE_EVENTS}"
@@ -132,26 +117,21 @@ class ComparisonAdmin(RolloutAdmin):
         yield from self._banners(comparison)
         load = f"{findings.concurrency} jobs at once, {findings.per_group} per group"
         to_come = f"Not yet. It samples for up to {comparison_services.get_timeout_s(comparison) // 60} minutes."
-        yield Facts(
-            "Comparison",
-            {
-                "Class": self.place(comparison),
-                "Baseline → release": self.change(comparison),
-                "Host": cells.links(dict.fromkeys([comparison.baseline_host, comparison.host])),
-                "Host shape": comparison.shape,
-                "OS image": cells.plain(comparison.os_image),
-                "Load": load if findings.concurrency else cells.NOTHING,
-                "Started": self.started(comparison),
-                "Ended": cells.timestamp(comparison.finished_at) if comparison.has_ended else to_come,
-            },
-        )
+        facts = {
+            "Class": self.place(comparison),
+            "Baseline → release": self.change(comparison),
+            "Host": cells.links(dict.fromkeys([comparison.baseline_host, comparison.host])),
+            "Host shape": comparison.shape,
+            "OS image": cells.plain(comparison.os_image),
+            "Load": load if findings.concurrency else cells.NOTHING,
+            "Started": self.started(comparison),
+            "Ended": cells.timestamp(comparison.finished_at) if comparison.has_ended else to_come,
+        }
+        yield Facts("Comparison", facts)
         figures = _figures_table(findings, has_ended=comparison.has_ended)
         outputs = comparison_outputs.get_sections(user, comparison, findings.output)
-        yield from (
-            (*outputs, figures)
-            if any(difference.differs for difference in findings.output or ())
-            else (figures, *outputs)
-        )
+        output_differs = any(difference.differs for difference in findings.output or ())
+        yield from (*outputs, figures) if output_differs else (figures, *outputs)
         yield _rounds_table(findings, has_ended=comparison.has_ended)
 
     def _banners(self, comparison: Comparison) -> Iterator[Banner]:
@@ -162,7 +142,7 @@ class ComparisonAdmin(RolloutAdmin):
         }
         yield Banner(str(state.label), comparison.progress, state.colour, notes.get(state, ""))
         if accepted:
-            limit = cells.joined(["With", cells.link(accepted.limit, describe_limit(vars(accepted.limit)))], " ")
+            limit = cells.spaced("With", cells.link(accepted.limit, describe_limit(vars(accepted.limit))))
             yield Banner(f"{accepted.owner} accepted this regression", accepted.reason, Colour.WARNING, limit)
         if state in _VERDICTS and (changes := gate.get_stale_reasons(comparison)):
             yield Banner("This evidence is stale", "\n".join(changes), Colour.WARNING, "The gate does not count it.")
@@ -179,24 +159,22 @@ class ComparisonAdmin(RolloutAdmin):
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.path("<pk>/cancel/", "cancel", self.cancel, FORM_METHODS),
-            self.path("<pk>/accept/", "accept", self.accept, FORM_METHODS),
+            self.path("<pk>/cancel/", "cancel", self.cancel),
+            self.path("<pk>/accept/", "accept", self.accept),
             self.path("<pk>/files/<int:number>/", "file", comparison_outputs.download_view, READ_METHODS),
         ]
 
     def cancel(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
         rollout_permissions.require_can_cancel(get_user(request), comparison)
 
-        def act(form: forms.ConsoleForm) -> HttpResponse:
+        def act(form: ConsoleForm) -> HttpResponse:
             comparison_services.cancel(get_user(request), comparison)
             return redirect(cells.object_url(comparison))
 
         text = f"It ends with no verdict for {get_place(comparison)}, and gives up the host {comparison.host}."
         notice, crumbs = Banner("Cancel this comparison?", text, Colour.WARNING), self.crumbs(comparison)
-        form = forms.ConsoleForm(request)
-        return forms.handle_form(
-            request, form, act, title="Cancel", button="Cancel comparison", crumbs=crumbs, notice=notice
-        )
+        form = ConsoleForm(request)
+        return handle_form(request, form, act, title="Cancel", button="Cancel comparison", crumbs=crumbs, notice=notice)
 
     def accept(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
         rollout_permissions.require_can_accept(get_user(request), comparison.workload_class)
@@ -208,11 +186,8 @@ class ComparisonAdmin(RolloutAdmin):
 
         limit = gate.get_candidate_limit(comparison)
         effect = limit and f"It will no longer hold “{comparison.release}” back, at {describe_limit(vars(limit))}."
-        notice = Banner(
-            f"Accept this regression for {get_place(comparison)}?",
-            f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}",
-            Colour.WARNING,
-            "Your name and your reason stay in the record. No job moves yet.",
-        )
+        text = f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}"
+        note = "Your name and your reason stay in the record. No job moves yet."
+        notice = Banner(f"Accept this regression for {get_place(comparison)}?", text, Colour.WARNING, note)
         form, crumbs = AcceptForm(request), self.crumbs(comparison)
-        return forms.handle_form(request, form, act, title="Accept", button="Accept", crumbs=crumbs, notice=notice)
+        return handle_form(request, form, act, title="Accept", crumbs=crumbs, notice=notice)

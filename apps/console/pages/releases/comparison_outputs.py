@@ -45,32 +45,25 @@ def get_sections(user: User, comparison: Comparison, differences: list[Differenc
             continue
         if marked := rows.get(output_samples.MARKED_SIDE):
             panes.append(_build_pane(comparison, "Where they differ", marked))
-        yield SideBySide(
-            name or "Values", panes, "Fainter marks are on what varies between baseline runs anyway." if marked else ""
-        )
+        footer = "Fainter marks are on what varies between baseline runs anyway." if marked else ""
+        yield SideBySide(name or "Values", panes, footer)
+
+
+def verdict_label(*, differs: bool) -> str:
+    return cells.label("Differs", Colour.DANGER) if differs else cells.label("No fault seen", Colour.SUCCESS)
 
 
 def _differences_table(comparison: Comparison, differences: list[Difference] | None, *, can_see: bool) -> Table:
-    numbers = {
-        name: number
-        for number, name in enumerate(dict.fromkeys(difference.name for difference in differences or ()), 1)
-    }
+    listed = differences or []
+    names = list(dict.fromkeys(difference.name for difference in listed))
     rows = []
-    for key, difference in enumerate(sorted(differences or (), key=lambda other: not other.differs)[:_MAX_ROWS]):
-        name = difference.name if can_see else f"Output {numbers[difference.name]}"
-        result = (
-            cells.label("Differs", Colour.DANGER)
-            if difference.differs
-            else cells.label("No fault seen", Colour.SUCCESS)
-        )
+    for key, difference in enumerate(sorted(listed, key=lambda other: not other.differs)[:_MAX_ROWS]):
+        name = difference.name if can_see else f"Output {names.index(difference.name) + 1}"
+        result = verdict_label(differs=difference.differs)
         rows.append(Row(key, [name, difference.aspect, result, cells.wrapped(difference.summary)]))
     waiting = "There were too few outputs to compare." if comparison.has_ended else "It is still gathering outputs."
     empty = waiting if differences is None else "The jobs gave nothing to compare."
-    footer = (
-        f"The first {_MAX_ROWS} of {len(differences)}, with those that differ first."
-        if differences and differences[_MAX_ROWS:]
-        else ""
-    )
+    footer = f"The first {_MAX_ROWS} of {len(listed)}, with those that differ first." if listed[_MAX_ROWS:] else ""
     return Table("Output", ["Output", "Aspect", "Result", ""], rows, empty, footer=footer)
 
 

@@ -48,7 +48,7 @@ ADD_CANDIDATE_HELP = cells.code_spans(
 
 def _build_empty_message(text: str) -> str:
     releases = cells.anchor(cells.url(Release), "Releases")
-    return cells.joined([text, " Start from a candidate's page, under ", releases, ". ", ADD_CANDIDATE_HELP], "")
+    return cells.concat(text, " Start from a candidate's page, under ", releases, ". ", ADD_CANDIDATE_HELP)
 
 
 lazy_empty_message = lazy(_build_empty_message, SafeString)
@@ -64,7 +64,7 @@ class StepAction(NamedTuple):
 
     def render(self, *, is_next: bool = False) -> str:
         if not self.is_allowed:
-            return cells.narrow(cells.with_note("", f"{self.text}: {self.who}"))
+            return cells.narrow(cells.note(f"{self.text}: {self.who}"))
         return cells.button(Button(self.text, self.url, style="primary" if is_next else ""))
 
 
@@ -81,9 +81,7 @@ def with_evidence_links(message: str, rests_on: Mapping[str, int]) -> str:
     """Return a message followed by links to its evidence."""
     cited = [(_EVIDENCE_MODELS[kind], pk) for kind, pk in rests_on.items() if kind in _EVIDENCE_MODELS]
     links = [cells.anchor(cells.url(model, "change", pk), f"{model._meta.verbose_name} {pk}") for model, pk in cited]
-    return cells.joined(
-        [message, *([cells.with_note("", cells.joined(["See", cells.joined(links)], " "))] * bool(links))], " "
-    )
+    return cells.spaced(message, cells.note(cells.spaced("See", cells.joined(links)))) if links else message
 
 
 class GateSteps:
@@ -91,10 +89,8 @@ class GateSteps:
         self._user, self._checklist = user, checklist
         self._release, self._place = checklist.release, checklist.scope
         self._class = checklist.scope.workload_class
-        self._can_try, self._can_review = (
-            permissions.can_run_trials(user, self._class),
-            rollout_permissions.can_review(user, self._class),
-        )
+        self._can_try = permissions.can_run_trials(user, self._class)
+        self._can_review = rollout_permissions.can_review(user, self._class)
         self._running = next_step.get_running_trials(checklist)
         self._next = next_step.recommend(checklist, self._running)
         self._step_by_item = {item: self._build_step(item) for item in checklist.items}
@@ -121,46 +117,34 @@ class GateSteps:
 
     def next_step_summary(self) -> str:
         if self.next is None:
-            return cells.with_note("", "None. A rollback returns to it.")
-        if not (offer := self._get_next_action()):
+            return cells.note("None. A rollback returns to it.")
+        if not (action := self._get_next_action()):
             return cells.wrapped(self.next.message)
         if not self._next.regression:
-            return offer.render(is_next=True)
-        look = self._step_by_item[self._next.regression].actions[0].render(is_next=True)
-        return cells.stacked([look, cells.with_note("", next_step.DESPITE_REGRESSION), offer.render()])
+            return action.render(is_next=True)
+        see_regression = self._step_by_item[self._next.regression].actions[0].render(is_next=True)
+        return cells.stacked([see_regression, cells.note(next_step.DESPITE_REGRESSION), action.render()])
 
     def _get_next_action(self) -> StepAction | None:
         if self.next is None:
             return None
         # The first action of a regression only links to the comparison.
-        offers = (
-            self.next.actions[1:]
-            if self._next.regression and self._next.regression == self._next.item
-            else self.next.actions
-        )
-        return next(iter(offers), None)
+        is_regression = self._next.regression and self._next.regression == self._next.item
+        return next(iter(self.next.actions[1:] if is_regression else self.next.actions), None)
 
     def build_table(self, *, is_folded: bool) -> Table:
         shapes = {step.shape for step in self.steps if step.shape}
         regression = self._next.regression
         primary_action, rows = self._step_by_item[regression].actions[0] if regression else self._get_next_action(), []
         for step in self.steps:
-            is_next = step is self.next
-            name = cells.joined(
-                [cells.strong(step.name), cells.label("Next, if you accept it" if regression else "Next", Colour.INFO)],
-                " ",
-            )
-            message = (
-                cells.stacked([step.message, cells.with_note("", step.shape)]) if len(shapes) > 1 else step.message
-            )
+            name = step.name
+            if step is self.next:
+                badge = cells.label("Next, if you accept it" if regression else "Next", Colour.INFO)
+                name = cells.spaced(cells.strong(name), badge)
+            message = cells.stacked([step.message, cells.note(step.shape)]) if len(shapes) > 1 else step.message
             actions = [action.render(is_next=action is primary_action) for action in step.actions]
-            values = [
-                name if is_next else step.name,
-                step.status,
-                cells.wrapped(message),
-                actions and cells.stacked(actions),
-            ]
-            rows.append(Row(f"{step.name} {step.shape}", [value or "" for value in values]))
+            values = [name, step.status, cells.wrapped(message), cells.stacked(actions) if actions else ""]
+            rows.append(Row(f"{step.name} {step.shape}", values))
         title = f"The gate for {self._place}, from {self._checklist.baseline}"
         footer = f"On hosts with {shapes.pop()}." if len(shapes) == 1 else ""
         return Table(title, ["Step", "State", "", ""], rows, footer=footer, is_folded=is_folded)
@@ -175,14 +159,12 @@ class GateSteps:
             return GateStep(name, cells.label("Under way", Colour.INFO), running.progress, [watch], shape=item.shape)
         actions = [self._build_action(item, fix) for fix in item.fixes]
         if item.need == "comparison" and item.status == Status.BLOCKED:
-            actions.insert(
-                0, StepAction("See what is worse", cells.url(Comparison, "change", item.rests_on["comparison"]))
-            )
+            url = cells.url(Comparison, "change", item.rests_on["comparison"])
+            actions.insert(0, StepAction("See what is worse", url))
         if item.need == "canary":
             actions = self._canary_actions()[::-1]
-        return GateStep(
-            name, cells.state(item.status), with_evidence_links(item.message, item.rests_on), actions, item.shape
-        )
+        message = with_evidence_links(item.message, item.rests_on)
+        return GateStep(name, cells.state(item.status), message, actions, item.shape)
 
     def _build_action(self, item: Item, fix: Fix) -> StepAction:
         text, is_owner = str(fix.label), self._user == self._class.owner
@@ -199,9 +181,8 @@ class GateSteps:
                 return StepAction(text, cells.object_url(comparison, "accept"), is_owner, "its owner")
             case Fix.MEASURE:
                 host = next(candidate for candidate in self._checklist.hosts if candidate.shape == item.shape)
-                url = cells.with_query(
-                    cells.object_url(self._class, "measure"), {"release": self._release, "host": host}
-                )
+                query = {"release": self._release, "host": host}
+                url = cells.with_query(cells.object_url(self._class, "measure"), query)
                 return StepAction(text, url, self._can_try, _WHO_CAN_TRY)
             case Fix.REQUEST:
                 url = cells.url(Measurement, "request", item.rests_on["measurement"])
@@ -224,18 +205,17 @@ class GateSteps:
             message = "The gate is open. Whoever promotes is recorded as the reviewer."
             steps[NextAction.PROMOTE] = GateStep("Promote", cells.label("Ready", Colour.INFO), message, [promote])
         else:
-            steps[NextAction.PROMOTE] = GateStep(
-                "Promote", cells.label("Later"), "The gate is shut until the steps above are met."
-            )
+            message = "The gate is shut until the steps above are met."
+            steps[NextAction.PROMOTE] = GateStep("Promote", cells.label("Later"), message)
         return steps
 
     def _canary_actions(self) -> list[StepAction]:
         canary = self._checklist.canary
         assert canary is not None
-        stop = [StepAction("Stop the canary", cells.object_url(canary, "stop"))] * rollout_permissions.can_undo(
-            self._user, self._class
-        )
-        return [StepAction("See its live figures", cells.object_url(canary)), *stop]
+        actions = [StepAction("See its live figures", cells.object_url(canary))]
+        if rollout_permissions.can_undo(self._user, self._class):
+            actions.append(StepAction("Stop the canary", cells.object_url(canary, "stop")))
+        return actions
 
     def _build_canary_step(self, *, is_open: bool) -> GateStep:
         if canary := self._checklist.canary:
@@ -246,12 +226,8 @@ class GateSteps:
         last = Canary.objects.filter(relevant, **self._place.lookup).select_related("release").order_by("pk").last()
         if last and last.state == CanaryState.RUNNING:
             message = f"{last} is running, of “{last.release}”, and a class has one at a time."
-            return GateStep(
-                "Canary",
-                cells.label("Later"),
-                message,
-                [StepAction(f"See {str(last).lower()}", cells.object_url(last))],
-            )
+            see = StepAction(f"See {str(last).lower()}", cells.object_url(last))
+            return GateStep("Canary", cells.label("Later"), message, [see])
         message = "A few groups run live jobs first. The gate does not demand it."
         if last:
             message = with_evidence_links(f"The last one has ended. {last.why}", {"canary": last.pk})

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Q
 
@@ -20,31 +19,18 @@ from apps.rollouts.models import Promotion
 
 def _evidence_table(promotion: Promotion) -> Table:
     items = sorted(promotion.evidence, key=lambda item: list(STEP_LABELS).index(item["need"]))
-    rows = [
-        Row(
-            key,
-            [
-                STEP_LABELS[item["need"]],
-                cells.wrapped(with_evidence_links(item["message"], item["rests_on"])),
-                item["shape"],
-            ],
-        )
-        for key, item in enumerate(items)
-    ]
+    rows = []
+    for index, item in enumerate(items):
+        message = cells.wrapped(with_evidence_links(item["message"], item["rests_on"]))
+        rows.append(Row(index, [STEP_LABELS[item["need"]], message, item["shape"]]))
     return Table("Evidence, as it was", ["Step", "", "Host shape"], rows, "A rollback needs none.")
 
 
 def _limits_table(promotion: Promotion) -> Table:
-    rows = [
-        Row(
-            limit["id"],
-            [
-                cells.anchor(cells.url(Limit, "change", limit["id"]), describe_limit(limit)),
-                limit["shape"] or "any",
-            ],
-        )
-        for limit in promotion.limits
-    ]
+    rows = []
+    for limit in promotion.limits:
+        link = cells.anchor(cells.url(Limit, "change", limit["id"]), describe_limit(limit))
+        rows.append(Row(limit["id"], [link, limit["shape"] or "any"]))
     empty = "None was approved, so each host's provisional one applied."
     return Table("Limits that came into force", ["Limit", "Host shape"], rows, empty)
 
@@ -63,14 +49,13 @@ class PromotionAdmin(RolloutAdmin):
             return cells.label("Rollback", Colour.DANGER)
         return cells.label("Promotion", Colour.SUCCESS)
 
-    @admin.display(description="Reviewer")
     def reviewer(self, promotion: Promotion) -> str:
         return self.started(promotion)
 
     def get_sections(self, user: User, promotion: Promotion) -> Iterator[Section]:
         if undone := Promotion.objects.filter(undoes=promotion).first():
             yield Banner("It has been rolled back", cells.link(undone, "See the rollback."), Colour.WARNING)
-        facts: dict[str, object] = {
+        facts = {
             "Kind": self.kind(promotion),
             "Class": self.place(promotion),
             "Baseline → release": self.change(promotion),

@@ -5,9 +5,10 @@ Each previews which classes proceed and which are held, and acts only if that pr
 
 import hashlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
-from django import forms as fields
+from django import forms
 from django.contrib import messages
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
@@ -15,7 +16,8 @@ from django.shortcuts import redirect
 
 from apps.capacity.limits import services as limit_services
 from apps.capacity.reports.sections import describe_limit
-from apps.console.components import cells, forms
+from apps.console.components import cells
+from apps.console.components.forms import ConsoleForm, ReasonForm, handle_form, reason_field, render_form
 from apps.console.components.rendering import get_user, render
 from apps.console.pages.base_admin import get_admin
 from apps.console.pages.releases.rollout_base import get_place, place_links
@@ -33,20 +35,21 @@ from apps.rollouts.releases import candidates
 from apps.rollouts.releases.active_release import ClassRegion
 
 M = TypeVar("M", bound=Model)
+_Describe = Callable[[ClassRegion], str]
 
 
-class ConfirmationForm(forms.ConsoleForm):
+class ConfirmationForm(ConsoleForm):
     shown = ""
     """A hash of the effects that the page showed. The action runs only if they are still the same."""
     held: Table | None = None
 
 
 class ReasonConfirmationForm(ConfirmationForm):
-    reason = forms.reason_field()
+    reason = reason_field()
 
 
 class CompareForm(ConfirmationForm):
-    length = fields.ChoiceField(
+    length = forms.ChoiceField(
         choices=[("full", "Full: up to 10 minutes"), ("quick", "Quick: up to 2 minutes")],
         help_text="It ends as soon as it can tell. A quick one is more often inconclusive.",
     )
@@ -57,18 +60,16 @@ class CompareForm(ConfirmationForm):
 
 
 class CanaryForm(ConfirmationForm):
-    groups = fields.IntegerField(
-        required=False, help_text="Each on its own host. If empty, one for each shape of host."
-    )
-    failure_rise = fields.FloatField(
+    groups = forms.IntegerField(required=False, help_text="Each on its own host. If empty, one for each shape of host.")
+    failure_rise = forms.FloatField(
         label="Roll back if failures rise by",
         initial=Threshold.failure_rise,
         help_text="Over the active release's share. 0.05 is 5 points.",
     )
-    slowdown = fields.FloatField(
+    slowdown = forms.FloatField(
         label="Roll back if p95 grows by", initial=Threshold.slowdown, help_text="0.5 is 50% longer."
     )
-    reason = forms.reason_field()
+    reason = reason_field()
 
 
 def _get_by_name(request: HttpRequest, key: str, model: type[M]) -> M | None:
@@ -91,7 +92,7 @@ def _confirm_and_apply(
     request: HttpRequest,
     release: Release,
     form: ConfirmationForm,
-    verb: str,
+    title: str,
     effects: Callable[[], PerClassResult[str]],
     act: Callable[[], PerClassResult[Any]],
     *,
@@ -105,7 +106,7 @@ def _confirm_and_apply(
         raise
     except Refusal as refusal:
         sections = [Banner("This cannot be done now", str(refusal), Colour.WARNING, "Nothing was changed.")]
-        return render(request, "detail", verb, status=refusal.status, crumbs=crumbs, sections=sections)
+        return render(request, "detail", title, status=refusal.status, crumbs=crumbs, sections=sections)
     form.shown = hashlib.sha256("\n".join(preview.done).encode()).hexdigest()
     is_current, status = request.POST.get("shown") == form.shown, 400 if form.errors else 200
     if form.is_valid() and is_current:
@@ -121,25 +122,18 @@ def _confirm_and_apply(
             only = outcome.done[0] if len(outcome.done) == 1 else None
             return redirect(cells.object_url(only if isinstance(only, Model) else release))
     has_changed = form.is_bound and not is_current
-    title = "Nothing is done yet. This is what will happen now" if has_changed else "What will happen"
-    notice = Banner(title, "\n".join(preview.done), Colour.WARNING, note)
-    if rows := [
-        Row(str(place), [place_links(place), cells.wrapped(why)]) for place, why in _held_reasons(preview.refused)
-    ]:
+    heading = "Nothing is done yet. This is what will happen now" if has_changed else "What will happen"
+    notice = Banner(heading, "\n".join(preview.done), Colour.WARNING, note)
+    held = _held_reasons(preview.refused)
+    if rows := [Row(str(place), [place_links(place), cells.wrapped(why)]) for place, why in held]:
         form.held = Table("Held: these stay as they are", ["Class", "Why"], rows)
-    return forms.render_form(request, form, title=verb, button=verb, crumbs=crumbs, notice=notice, status=status)
+    return render_form(request, form, title=title, crumbs=crumbs, notice=notice, status=status)
 
 
-def _preview_as_reviewer(
-    request: HttpRequest, release: Release, effect: Callable[[ClassRegion], str]
-) -> PerClassResult[str]:
-    def one(place: ClassRegion) -> str:
-        rollout_permissions.require_can_review(get_user(request), place.workload_class)
-        return effect(place)
-
-    return promotion_services.apply_to_each(
-        comparison_services.get_affected_class_regions(release, *_get_scope(request)), one
-    )
+def _preview(request: HttpRequest, release: Release, describe: _Describe) -> PerClassResult[str]:
+    """Describe the effect on each class and region in the request's scope. One that raises a refusal is held."""
+    places = comparison_services.get_affected_class_regions(release, *_get_scope(request))
+    return promotion_services.apply_to_each(places, describe)
 
 
 def _require_open_gate(place: ClassRegion, release: Release) -> None:
@@ -173,6 +167,7 @@ def compare_view(request: HttpRequest, release: Release) -> HttpResponse:
 
 def approve_profiles_view(request: HttpRequest, release: Release) -> HttpResponse:
     def effect(place: ClassRegion) -> str:
+        rollout_permissions.require_can_review(get_user(request), place.workload_class)
         names = ", ".join(map(str, gate.get_profiles_to_approve(place, release)))
         return f"{place}: you approve {names} on {release}." if names else f"{place}: none is left to approve."
 
@@ -181,7 +176,7 @@ def approve_profiles_view(request: HttpRequest, release: Release) -> HttpRespons
         release,
         ConfirmationForm(request),
         "Approve the profiles",
-        lambda: _preview_as_reviewer(request, release, effect),
+        lambda: _preview(request, release, effect),
         lambda: promotion_services.approve_profiles(get_user(request), release, *_get_scope(request)),
         done="The profiles are approved.",
         note="These are the profiles that are approved on the active release. No job moves yet.",
@@ -189,19 +184,19 @@ def approve_profiles_view(request: HttpRequest, release: Release) -> HttpRespons
 
 
 def _start_canaries(
-    request: HttpRequest, release: Release, verb: str, effects: Callable[[], PerClassResult[str]], *, for_evidence: bool
+    request: HttpRequest, release: Release, title: str, describe: _Describe, *, for_evidence: bool
 ) -> HttpResponse:
     form = CanaryForm(request)
 
     def act() -> PerClassResult[Any]:
         typed = dict(form.cleaned_data)
         typed["threshold"] = Threshold(typed.pop("failure_rise"), typed.pop("slowdown"))
-        return promotion_services.start_canaries(
-            get_user(request), release, *_get_scope(request), for_evidence=for_evidence, **typed
-        )
+        user, scope = get_user(request), _get_scope(request)
+        return promotion_services.start_canaries(user, release, *scope, for_evidence=for_evidence, **typed)
 
     note = "If it crosses the threshold below, it is drained by itself, and the release needs new evidence."
-    return _confirm_and_apply(request, release, form, verb, effects, act, done="The canary has begun.", note=note)
+    effects = partial(_preview, request, release, describe)
+    return _confirm_and_apply(request, release, form, title, effects, act, done="The canary has begun.", note=note)
 
 
 def _require_no_canary(place: ClassRegion) -> None:
@@ -211,13 +206,12 @@ def _require_no_canary(place: ClassRegion) -> None:
 
 def canary_view(request: HttpRequest, release: Release) -> HttpResponse:
     def effect(place: ClassRegion) -> str:
+        rollout_permissions.require_can_review(get_user(request), place.workload_class)
         _require_no_canary(place)
         _require_open_gate(place, release)
         return f"{place}: some live jobs run on {release}, beside {place.get_active_release()}."
 
-    return _start_canaries(
-        request, release, "Start a canary", lambda: _preview_as_reviewer(request, release, effect), for_evidence=False
-    )
+    return _start_canaries(request, release, "Start a canary", effect, for_evidence=False)
 
 
 def evidence_canary_view(request: HttpRequest, release: Release) -> HttpResponse:
@@ -229,25 +223,20 @@ def evidence_canary_view(request: HttpRequest, release: Release) -> HttpResponse
             f"provisional limit. {gate.MIN_LIVE_JOBS} on each shape of host, within the threshold, are its evidence."
         )
 
-    def effects() -> PerClassResult[str]:
-        return promotion_services.apply_to_each(
-            comparison_services.get_affected_class_regions(release, *_get_scope(request)), effect
-        )
-
-    return _start_canaries(request, release, "Authorise a canary for evidence", effects, for_evidence=True)
+    return _start_canaries(request, release, "Authorise a canary for evidence", effect, for_evidence=True)
 
 
 def promote_view(request: HttpRequest, release: Release) -> HttpResponse:
     form = ReasonConfirmationForm(request)
 
     def effect(place: ClassRegion) -> str:
+        rollout_permissions.require_can_review(get_user(request), place.workload_class)
         _require_open_gate(place, release)
-        moves = (
-            f"{place} moves from {place.get_active_release()} to {release}, with {_describe_limits(place, release)}."
-        )
+        limits = _describe_limits(place, release)
+        moves = f"{place} moves from {place.get_active_release()} to {release}, with {limits}."
         if not (risk := promotion_services.get_host_loss_warning(place, release)):
             return moves
-        form.fields["confirmed"] = fields.BooleanField(
+        form.fields["confirmed"] = forms.BooleanField(
             label="Promote with fewer hosts", help_text="Those that lack the release are standby until they have it."
         )
         return f"{moves} {risk}"
@@ -257,7 +246,7 @@ def promote_view(request: HttpRequest, release: Release) -> HttpResponse:
         release,
         form,
         "Promote",
-        lambda: _preview_as_reviewer(request, release, effect),
+        lambda: _preview(request, release, effect),
         lambda: promotion_services.promote(get_user(request), release, *_get_scope(request), **form.cleaned_data),
         done=f"Promoted {release}.",
         note=f"You, {get_user(request)}, are recorded as the reviewer. Groups are drained, so running jobs finish.",
@@ -268,16 +257,13 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
     form = ReasonConfirmationForm(request)
 
     def effects() -> PerClassResult[str]:
-        earlier = {
-            get_place(promotion): promotion.baseline
-            for promotion in promotion_services.get_promotions_to_roll_back(release, *_get_scope(request))
-        }
+        promotions = promotion_services.get_promotions_to_roll_back(release, *_get_scope(request))
+        earlier = {get_place(promotion): promotion.baseline for promotion in promotions}
 
         def effect(place: ClassRegion) -> str:
             rollout_permissions.require_can_roll_back(get_user(request), place.workload_class)
-            return (
-                f"{place} returns from {release} to {earlier[place]}, with {_describe_limits(place, earlier[place])}."
-            )
+            limits = _describe_limits(place, earlier[place])
+            return f"{place} returns from {release} to {earlier[place]}, with {limits}."
 
         return promotion_services.apply_to_each(list(earlier), effect)
 
@@ -285,19 +271,18 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
         return promotion_services.roll_back(get_user(request), release, *_get_scope(request), **form.cleaned_data)
 
     note = f"Groups are drained, so running jobs finish. To come back, {release} needs new evidence."
-    return _confirm_and_apply(
-        request, release, form, "Roll back", effects, act, done=f"Rolled back {release}.", note=note
-    )
+    done = f"Rolled back {release}."
+    return _confirm_and_apply(request, release, form, "Roll back", effects, act, done=done, note=note)
 
 
 def discard_view(request: HttpRequest, release: Release) -> HttpResponse:
     rollout_permissions.require_can_discard(get_user(request))
 
-    def act(form: forms.ReasonForm) -> HttpResponse:
+    def act(form: ReasonForm) -> HttpResponse:
         candidates.discard(get_user(request), release, **form.cleaned_data)
         return redirect(cells.object_url(release))
 
     text = "Its daily reminder ends, and it leaves the overview. No job is affected, and it can still be promoted."
     notice = Banner(f"Discard {release}?", text, Colour.WARNING, "An upgrade is often a security fix.")
-    form, crumbs = forms.ReasonForm(request), get_admin(Release).crumbs(release)
-    return forms.handle_form(request, form, act, title="Discard", button="Discard", crumbs=crumbs, notice=notice)
+    form, crumbs = ReasonForm(request), get_admin(Release).crumbs(release)
+    return handle_form(request, form, act, title="Discard", crumbs=crumbs, notice=notice)

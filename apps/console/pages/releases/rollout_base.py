@@ -7,18 +7,14 @@ from django.db.models import QuerySet
 
 from apps.capacity.reports.sections import format_percent
 from apps.console.components import cells
-from apps.console.components.changelist import name_filter
+from apps.console.components.changelist import CLASS_FILTER, name_filter
 from apps.console.pages.base_admin import ConsoleAdmin
-from apps.policies.models import Region, Release, WorkloadClass
+from apps.policies.models import Region, Release
 from apps.rollouts.evidence import Threshold
 from apps.rollouts.models import ReleaseRecord
 from apps.rollouts.releases.active_release import ClassRegion
 
-FILTERS = [
-    name_filter("class", WorkloadClass, "workload_class"),
-    name_filter("region", Region),
-    name_filter("release", Release),
-]
+FILTERS = [CLASS_FILTER, name_filter("region", Region), name_filter("release", Release)]
 STALE_EVIDENCE_EVENTS = "class profile route isolation_policy release host"
 """The event types that can make evidence stale."""
 
@@ -28,7 +24,7 @@ def get_place(row: ReleaseRecord) -> ClassRegion:
 
 
 def place_links(place: ClassRegion) -> str:
-    return cells.joined([cells.link(place.workload_class), "in", cells.link(place.region)], " ")
+    return cells.spaced(cells.link(place.workload_class), "in", cells.link(place.region))
 
 
 def form_url(release: Release, view: str, place: ClassRegion) -> str:

@@ -1,10 +1,8 @@
 """Pages for provider groups, which map groups at the single sign-on provider to roles."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import Model
 
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
@@ -20,24 +18,18 @@ class ProviderGroupAdmin(EntryAdmin):
     kind = ENTRY_KINDS["provider_groups"]
     layout = {"Provider group": {"value": "At the provider", "roles": "Roles", "submits_to": "Submits to"}}
     extra_help = {"roles": ROLES_HELP}
-    list_display = ["name", "at_provider", "gives", "classes"]
+    list_display = ["name", "at_the_provider", "roles", "submits_to"]
     empty_message = "Nobody gets in by single sign-on until an admin gives one of their groups a role."
     watches = "provider_group user class"
+    references = {"submits_to": WorkloadClass}
 
-    @property
-    def references(self) -> Mapping[str, type[Model]]:
-        return {"submits_to": WorkloadClass}
-
-    @admin.display(description="At the provider")
-    def at_provider(self, group: ProviderGroup) -> str:
+    def at_the_provider(self, group: ProviderGroup) -> str:
         return cells.code(group.value)
 
-    @admin.display(description="Roles")
-    def gives(self, group: ProviderGroup) -> str:
+    def roles(self, group: ProviderGroup) -> str:
         return cells.plain(group.roles)
 
-    @admin.display(description="Submits to")
-    def classes(self, group: ProviderGroup) -> str:
+    def submits_to(self, group: ProviderGroup) -> str:
         return cells.links(group.submits_to.all())
 
     def get_related_sections(self, user: User, group: ProviderGroup) -> Iterator[Section]:

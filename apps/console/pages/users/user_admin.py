@@ -1,24 +1,26 @@
 """Pages for users, passwords and API tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from django import forms as fields
-from django.contrib import admin, auth, messages
+from django import forms
+from django.contrib import auth, messages
 from django.contrib.auth.models import User
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration.entries.registry import ENTRY_KINDS
-from apps.console.components import cells, forms
+from apps.console.components import cells
 from apps.console.components.changelist import condition_filter
+from apps.console.components.forms import ConsoleForm, handle_form, secret_field
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Code
-from apps.console.pages.base_admin import FORM_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import ConsoleAdmin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.event_admin import history_table
+from apps.console.pages.row_types import TokenRow
 from apps.core.auth import accounts, tokens
 from apps.core.errors import Invalid
 from apps.core.models import Token
@@ -34,12 +36,12 @@ ROLES_HELP = (
 )
 
 
-class PasswordForm(forms.ConsoleForm):
-    current = fields.CharField(
-        label="Current password", strip=False, widget=fields.PasswordInput({"autocomplete": "current-password"})
+class PasswordForm(ConsoleForm):
+    current = forms.CharField(
+        label="Current password", strip=False, widget=forms.PasswordInput({"autocomplete": "current-password"})
     )
-    password = forms.secret_field("New password", help_text="At least 12 characters.")
-    again = forms.secret_field("New password, again")
+    password = secret_field("New password", help_text="At least 12 characters.")
+    again = secret_field("New password, again")
 
 
 class UserAdmin(EntryAdmin):
@@ -55,24 +57,20 @@ class UserAdmin(EntryAdmin):
         "Single sign-on": {"subject": "Subject", "issuer": "Issuer"},
     }
     immutable_fields = ("service",)
-    folded = {"Single sign-on": "Only to add a person before their first sign-in"}
+    collapsed_groups = {"Single sign-on": "Only to add a person before their first sign-in"}
     extra_help = {"roles": ROLES_HELP}
-    list_display = ["username", "status", "account", "roles", "submits_to", "owns", "last_login"]
+    list_display = ["username", "state", "account", "roles", "submits_to", "owns", "last_login"]
     list_filter = [condition_filter("state", {"active": Q(is_active=True), "disabled": Q(is_active=False)})]
     search_fields = ["username"]
     ordering = ["username"]
     empty_message = "An admin can add users."
     watches = "user class provider_group"
-
-    @property
-    def references(self) -> Mapping[str, type[Model]]:
-        return {"submits_to": WorkloadClass}
+    references = {"submits_to": WorkloadClass}
 
     def get_rows(self) -> QuerySet[User]:
         return super().get_rows().prefetch_related("owned_classes")
 
-    @admin.display(description="State")
-    def status(self, user: User) -> str:
+    def state(self, user: User) -> str:
         return cells.label("Active", Colour.SUCCESS) if user.is_active else cells.label("Disabled")
 
     def account(self, user: User) -> str:
@@ -96,7 +94,7 @@ class UserAdmin(EntryAdmin):
 
     def get_related_sections(self, user: User, row: User) -> Iterator[Section]:
         if account := accounts.get_provider_account(row):
-            facts: dict[str, object] = {
+            facts = {
                 "Provider groups": cells.links(ProviderGroup.objects.filter(value__in=account.groups).order_by("name")),
                 "Roles, from those": self.roles(row),
                 "Submits to": self.submits_to(row),
@@ -107,9 +105,8 @@ class UserAdmin(EntryAdmin):
             yield Facts("Access", facts)
             return
         password = "set" if row.has_usable_password() else "none, so this user cannot sign in here"
-        yield Facts(
-            "Access", {"Owns": self.owns(row), "Password": password, "Last signed in": cells.timestamp(row.last_login)}
-        )
+        last_login = cells.timestamp(row.last_login)
+        yield Facts("Access", {"Owns": self.owns(row), "Password": password, "Last signed in": last_login})
 
     def _can_set_password(self, user: User, row: User) -> bool:
         return accounts.is_local_person(row) and (user == row or self.kind.can_change(user, row))
@@ -120,7 +117,7 @@ class UserAdmin(EntryAdmin):
         yield from super().get_buttons(user, row)
 
     def get_extra_urls(self) -> list[URLPattern]:
-        return [*super().get_extra_urls(), self.path("<pk>/password/", "password", self.set_password, FORM_METHODS)]
+        return [*super().get_extra_urls(), self.path("<pk>/password/", "password", self.set_password)]
 
     def set_password(self, request: HttpRequest, user: User) -> HttpResponse:
         passwords.require_settable(get_user(request), user)
@@ -142,13 +139,13 @@ class UserAdmin(EntryAdmin):
         form = PasswordForm(request)
         if not is_own:
             del form.fields["current"]
-        return forms.handle_form(request, form, store, title="Set password", button="Save", crumbs=self.crumbs(user))
+        return handle_form(request, form, store, title="Set password", button="Save", crumbs=self.crumbs(user))
 
 
-class TokenForm(forms.ConsoleForm):
-    user = fields.ModelChoiceField(User.objects.order_by("username"), to_field_name="username", empty_label=None)
-    label = fields.CharField(max_length=100, required=False, help_text="What it is for.")
-    expires = fields.FloatField(
+class TokenForm(ConsoleForm):
+    user = forms.ModelChoiceField(User.objects.order_by("username"), to_field_name="username", empty_label=None)
+    label = forms.CharField(max_length=100, required=False, help_text="What it is for.")
+    expires = forms.FloatField(
         label="Expires after (days)",
         required=False,
         help_text=(
@@ -156,13 +153,13 @@ class TokenForm(forms.ConsoleForm):
             "With single sign-on, it ends some days after the last sign-in."
         ),
     )
-    permanent = fields.BooleanField(
+    permanent = forms.BooleanField(
         required=False, help_text="A person's token that lasts until it is revoked. Prefer a service account."
     )
 
 
 class TokenAdmin(ConsoleAdmin):
-    list_display = ["prefix", "status", "user", "label", "created_at", "expires_at"]
+    list_display = ["prefix", "state", "user", "label", "created_at", "expires_at"]
     list_filter = [
         condition_filter(
             "lifetime", {"permanent": Q(expires_at=None, revoked_at=None), "expiring": Q(expires_at__isnull=False)}
@@ -177,22 +174,19 @@ class TokenAdmin(ConsoleAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Token]:
         return tokens.visible_to(get_user(request)).annotate(has_expired=Q(expires_at__lte=Now()))
 
-    @admin.display(description="State")
-    def status(self, token: Token) -> str:
-        if token.revoked_at or vars(token)["has_expired"]:
+    def state(self, token: TokenRow) -> str:
+        if token.revoked_at or token.has_expired:
             return cells.label("Revoked" if token.revoked_at else "Expired")
         return cells.label("Active", Colour.SUCCESS)
 
-    def get_sections(self, user: User, token: Token) -> Iterator[Section]:
-        yield Facts(
-            "Token",
-            {
-                "State": self.status(token),
-                "User": cells.link(token.user),
-                "Label": cells.plain(token.label),
-                "Expires": cells.timestamp(token.expires_at) if token.expires_at else "never",
-            },
-        )
+    def get_sections(self, user: User, token: TokenRow) -> Iterator[Section]:
+        facts = {
+            "State": self.state(token),
+            "User": cells.link(token.user),
+            "Label": cells.plain(token.label),
+            "Expires": cells.timestamp(token.expires_at) if token.expires_at else "never",
+        }
+        yield Facts("Token", facts)
         yield history_table("token", token.pk, "History")
 
     def get_list_buttons(self, user: User) -> Iterator[Button]:
@@ -203,42 +197,33 @@ class TokenAdmin(ConsoleAdmin):
             yield Button("Revoke", cells.object_url(token, "revoke"), style="danger")
 
     def get_extra_urls(self) -> list[URLPattern]:
-        return [
-            self.path("add/", "add", self.issue, FORM_METHODS),
-            self.path("<pk>/revoke/", "revoke", self.revoke, FORM_METHODS),
-        ]
+        return [self.path("add/", "add", self.issue), self.path("<pk>/revoke/", "revoke", self.revoke)]
 
     def issue(self, request: HttpRequest) -> HttpResponse:
         def issue(form: TokenForm) -> HttpResponse:
             typed = form.cleaned_data
-            token, secret = tokens.issue(
-                get_user(request),
-                typed["user"],
-                days=typed["expires"],
-                permanent=typed["permanent"],
-                label=typed["label"],
-            )
+            options = {"days": typed["expires"], "permanent": typed["permanent"], "label": typed["label"]}
+            token, secret = tokens.issue(get_user(request), typed["user"], **options)
             ends = f"It expires on {format_utc(token.expires_at)}." if token.expires_at else "It never expires."
+            curl = f"curl {request.build_absolute_uri('/api/v1/jobs')} -H 'Authorization: Bearer {secret}'"
             # Show the secret in this response, because a redirect would require storing it.
             sections = [
                 Banner("Copy it now", f"It is shown only this once. {ends}", Colour.WARNING),
                 Code("Token", secret),
-                Code(
-                    "Try it", f"curl {request.build_absolute_uri('/api/v1/jobs')} -H 'Authorization: Bearer {secret}'"
-                ),
+                Code("Try it", curl),
             ]
             buttons = [Button("Done", cells.object_url(token), style="primary")]
             return render(request, "detail", "New token", crumbs=self.crumbs(), sections=sections, buttons=buttons)
 
         form = TokenForm(request, initial={"user": get_user(request)})
         form.fields["user"].disabled = not permissions.is_admin(get_user(request))
-        return forms.handle_form(request, form, issue, title="Create a token", button="Create", crumbs=self.crumbs())
+        return handle_form(request, form, issue, title="Create a token", button="Create", crumbs=self.crumbs())
 
     def revoke(self, request: HttpRequest, token: Token) -> HttpResponse:
-        def revoke(form: forms.ConsoleForm) -> HttpResponse:
+        def revoke(form: ConsoleForm) -> HttpResponse:
             tokens.revoke(get_user(request), token)
             return redirect(cells.object_url(token))
 
         notice = Banner("Revoke this token?", "Whatever uses it is refused from now on, for good.", Colour.WARNING)
-        form, crumbs = forms.ConsoleForm(request), self.crumbs(token)
-        return forms.handle_form(request, form, revoke, title="Revoke", button="Revoke", crumbs=crumbs, notice=notice)
+        form, crumbs = ConsoleForm(request), self.crumbs(token)
+        return handle_form(request, form, revoke, title="Revoke", crumbs=crumbs, notice=notice)

@@ -143,10 +143,10 @@ def test_roles_follow_the_groups_at_each_sign_in(provider, admin):
 
 
 @pytest.mark.parametrize(
-    ("claims", "said"),
+    ("claims", "message"),
     [({"groups": ["lunch", "OPS"]}, "Your groups: OPS, lunch."), ({"groups": []}, "none."), ({}, "no “groups” claim")],
 )
-def test_someone_in_no_mapped_group_gets_nothing_and_loses_what_they_had(provider, admin, claims, said):
+def test_someone_in_no_mapped_group_gets_nothing_and_loses_what_they_had(provider, admin, claims, message):
     earlier = ConsoleClient()
     sign_in(provider, console=earlier)
     ENTRY_KINDS["classes"].save(admin, {"name": "default", "owner": "one@sso"})
@@ -156,7 +156,7 @@ def test_someone_in_no_mapped_group_gets_nothing_and_loses_what_they_had(provide
         provider.add(subject, **claims)
         refused = sign_in(provider, subject, console := ConsoleClient())
         assert (refused.status_code, is_signed_in(console)) == (403, False)
-        assert said in page_text(refused)
+        assert message in page_text(refused)
     assert (User.objects.count(), grants.get_roles(person())) == (2, ([], []))
     assert (is_signed_in(earlier), tokens.authenticate(secret)) == (False, None)
     with pytest.raises(Invalid, match="in no group that has a role"):
@@ -167,7 +167,7 @@ OVERAGE = {"_claim_names": {"groups": "src1"}, "_claim_sources": {"src1": {"endp
 
 
 @pytest.mark.parametrize(
-    ("claims", "userinfo", "said"),
+    ("claims", "userinfo", "message"),
     [
         (OVERAGE, {"sub": "id-1"}, "group overage"),
         ({"hasgroups": True}, {"sub": "id-1"}, "group overage"),
@@ -179,13 +179,13 @@ OVERAGE = {"_claim_names": {"groups": "src1"}, "_claim_sources": {"src1": {"endp
         ({}, "<html>", "not OpenID Connect"),
     ],
 )
-def test_a_sign_in_with_unknown_groups_is_refused_and_changes_nothing(provider, caplog, claims, userinfo, said):
+def test_a_sign_in_with_unknown_groups_is_refused_and_changes_nothing(provider, caplog, claims, userinfo, message):
     sign_in(provider, console=(earlier := ConsoleClient()))
     _, secret = tokens.issue(person(), person())
     account = ProviderAccount.objects.values().get()
     provider.claims, provider.answers["/userinfo"] = {"groups": None} | claims, userinfo
 
-    assert said in page_text(sign_in(provider, console=(console := ConsoleClient())))
+    assert message in page_text(sign_in(provider, console=(console := ConsoleClient())))
     assert not is_signed_in(console) and "A sign-in" in caplog.text
     assert ProviderAccount.objects.values().get() == account
     assert grants.get_roles(person()).roles == ["operator"]
@@ -274,7 +274,7 @@ def test_a_person_can_be_named_before_their_first_sign_in(provider, admin):
 
 
 @pytest.mark.parametrize(
-    ("entry", "said"),
+    ("entry", "message"),
     [
         ({"name": "admin", "subject": "id-2"}, "stays local"),
         ({"name": "one@sso", "subject": ""}, "stays local"),
@@ -285,9 +285,9 @@ def test_a_person_can_be_named_before_their_first_sign_in(provider, admin):
         ({"name": "two", "issuer": "https://id.example"}, "Give the `subject` too"),
     ],
 )
-def test_an_entry_cannot_blur_the_kinds_of_user(provider, admin, entry, said):
+def test_an_entry_cannot_blur_the_kinds_of_user(provider, admin, entry, message):
     sign_in(provider)
-    with pytest.raises((Invalid, Conflict), match=said):
+    with pytest.raises((Invalid, Conflict), match=message):
         USERS.save(admin, entry)
 
 
@@ -339,7 +339,7 @@ def test_an_admin_from_the_provider_does_not_replace_the_local_one(provider):
 
 
 @pytest.mark.parametrize(
-    ("claims", "said"),
+    ("claims", "message"),
     [
         ({"iss": "https://other.example"}, "from another issuer"),
         ({"aud": "another-client"}, "for another audience"),
@@ -352,10 +352,10 @@ def test_an_admin_from_the_provider_does_not_replace_the_local_one(provider):
         ({"sub": None}, "names nobody"),
     ],
 )
-def test_a_faulty_id_token_is_refused(provider, caplog, claims, said):
+def test_a_faulty_id_token_is_refused(provider, caplog, claims, message):
     provider.claims = claims
     refused = sign_in(provider)
-    assert said in page_text(refused) and said in caplog.text
+    assert message in page_text(refused) and message in caplog.text
     assert (refused.status_code, User.objects.count(), Session.objects.count()) == (502, 1, 0)
     assert not [secret for secret in provider.issued if secret in refused.text + caplog.text]
 
@@ -372,7 +372,7 @@ def test_refused_consent_and_a_wrong_secret_are_named(provider, settings):
     assert "LOADLINE_OIDC_CLIENT_SECRET" in page_text(sign_in(provider))
 
 
-def test_an_answer_is_good_once_and_only_in_the_browser_that_asked(provider, monkeypatch):
+def test_a_callback_works_once_and_only_in_the_browser_that_started_the_flow(provider, monkeypatch):
     console, other = ConsoleClient(), ConsoleClient()
     first_tab, second_tab, late = (get_callback_url(provider, console) for _ in range(3))
     others = get_callback_url(provider, other)
@@ -393,7 +393,7 @@ def test_next_never_leaves_the_site(provider, target):
 
 
 @pytest.mark.parametrize(
-    ("path", "answer", "said"),
+    ("path", "answer", "message"),
     [
         (DISCOVERY, ("", 503), "fails with 503"),
         (DISCOVERY, ("", 404), "answered 404"),
@@ -406,10 +406,10 @@ def test_next_never_leaves_the_site(provider, target):
         ("/jwks", {"keys": []}, "could not be verified"),
     ],
 )
-def test_a_provider_that_misbehaves_is_named(provider, path, answer, said):
+def test_a_provider_that_misbehaves_is_named(provider, path, answer, message):
     back = get_callback_url(provider, console := ConsoleClient())
     provider.answers[path] = answer
-    assert said in page_text(console.get(back))
+    assert message in page_text(console.get(back))
 
 
 def test_no_secret_goes_to_an_address_without_tls(provider):

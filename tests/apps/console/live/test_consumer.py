@@ -130,12 +130,12 @@ async def add_region(name):
         ("viewer", {"path": "/elsewhere"}, False),
     ],
 )
-async def test_it_opens_only_for_a_role_on_a_page_of_our_origin(sessions, session, options, accepted):
+async def test_the_socket_opens_only_for_a_role_on_a_page_of_our_origin(sessions, session, options, accepted):
     async with socket(sessions[session], **options) as page:
         assert page.is_accepted == accepted
 
 
-async def test_it_begins_with_the_time_and_the_page_as_it_is_now(sessions):
+async def test_the_socket_begins_with_the_time_and_the_page_as_it_is_now(sessions):
     before = datetime.now(UTC).replace(microsecond=0)
     await Region.objects.acreate(name="before-the-socket")
     async with socket(sessions["viewer"], f"{REGIONS}?q=before") as page:
@@ -147,7 +147,7 @@ async def test_it_begins_with_the_time_and_the_page_as_it_is_now(sessions):
         assert ">local<" not in html
 
 
-async def test_it_serves_only_live_pages_of_the_console(sessions):
+async def test_the_socket_serves_only_live_pages_of_the_console(sessions):
     job = await sync_to_async(submit)()
     others = ["", "/healthz", "/api/v1/jobs", "/admin/login/", "/admin/logout/", "//site.example/admin/", "\0"]
     for address in [*others, cells.object_url(job, "cancel"), cells.url(Region, "add"), f"{REGIONS}?id__gt=0"]:
@@ -229,7 +229,7 @@ async def test_a_row_that_is_deleted_leaves_its_page(sessions):
         assert "There is no such region" in await receive_update(page)
 
 
-async def test_a_slow_reader_costs_nothing_holds_up_nobody_and_gets_only_the_latest(sessions, rendered):
+async def test_a_slow_client_costs_nothing_holds_up_nobody_and_gets_only_the_latest(sessions, rendered):
     async with socket(sessions["viewer"], OTHER_REGIONS) as slow, socket(sessions["viewer"]) as quick:
         await receive_update(slow, acknowledging=False), await receive_update(quick)
         for name in ("first", "second", "third"):
@@ -293,7 +293,7 @@ async def test_nothing_is_kept_or_running_without_a_page(sessions):
     ],
     ids=["role", "disabled", "password"],
 )
-async def test_it_closes_at_the_event_that_ends_access(sessions, end_access):
+async def test_the_socket_closes_at_the_event_that_ends_access(sessions, end_access):
     async with socket(sessions["viewer"]) as page, socket(sessions["other_viewer"]) as other:
         await receive_update(page, acknowledging=False), await receive_update(other)
         await sync_to_async(end_access)(User.objects.filter(username="viewer"))
@@ -308,7 +308,7 @@ async def test_it_closes_at_the_event_that_ends_access(sessions, end_access):
     [lambda rows: rows.adelete(), lambda rows: rows.aupdate(expire_date=datetime(2000, 1, 1, tzinfo=UTC))],
     ids=["signed out", "expired"],
 )
-async def test_it_closes_when_the_session_ends_without_an_event(sessions, monkeypatch, end_session):
+async def test_the_socket_closes_when_the_session_ends_without_an_event(sessions, monkeypatch, end_session):
     monkeypatch.setattr(hub, "ACCESS_CHECK_S", 0.05)
     async with socket(sessions["viewer"]) as page:
         await receive_update(page)
@@ -316,7 +316,7 @@ async def test_it_closes_when_the_session_ends_without_an_event(sessions, monkey
         assert await receive_update(page) == CloseCode.ACCESS_ENDED
 
 
-async def test_it_closes_for_now_when_a_page_or_the_check_of_access_fails(sessions, monkeypatch):
+async def test_the_socket_closes_for_now_when_a_page_or_the_check_of_access_fails(sessions, monkeypatch):
     def fail(*_):
         raise db.OperationalError
 

@@ -151,7 +151,7 @@ def test_the_waterfall_has_every_attempt_on_one_axis(console, group):
     assert f'data-key="{job.pk}"' in console.open(Job, state="running").text
 
 
-def test_every_wait_and_every_kind_of_error_has_its_words():
+def test_every_wait_and_every_kind_of_error_has_an_explanation():
     assert (explanations.WAIT_REASONS.keys(), explanations.ERROR_KINDS.keys()) == (set(WaitingFor), set(ErrorKind))
 
 
@@ -247,7 +247,7 @@ def test_pages_follow_what_their_figures_come_from(console, host):
 
 
 @pytest.mark.parametrize(
-    ("data", "said"),
+    ("data", "expected"),
     [
         ({"expected_s": 120}, "expected 2 min"),
         ({"jobs_per_s": 120}, "jobs per s 120"),
@@ -258,21 +258,21 @@ def test_pages_follow_what_their_figures_come_from(console, host):
         ({"changes": {"queue.max_age_s": {"from": 3600, "to": 3601}}}, "queue max age 3600 s → 3601 s"),
     ],
 )
-def test_an_event_is_put_in_words(console, data, said):
+def test_an_events_data_is_formatted(console, data, expected):
     event = Event.objects.create(kind="host.margin_lost", subject="it", data=data)
-    assert page_text(console.open(Event, q="it")).endswith(f"Host margin lost it Loadline {said}")
+    assert page_text(console.open(Event, q="it")).endswith(f"Host margin lost it Loadline {expected}")
     assert f">Event {event.pk}<" in console.open(event).text
 
 
 def test_a_jobs_page_says_what_it_was_asked_to_do(console, host):
     url = "https://site.example/"
-    for job, said in [
+    for job, expected in [
         ({"url": url, "wait_for": "#a", "output": "pdf"}, f"Opens {url} Waits for selector #a Steps — Output PDF"),
         ({"html": "<p>", "output": {"type": "content"}}, "Opens HTML of 3 bytes Waits for — Steps — Output HTML"),
         ({"url": url, "output": {"type": "screenshot", "full_page": True}}, "Output Screenshot of the whole page"),
         ({"url": url}, "Output Screenshot of the window"),
     ]:
-        assert said in page_text(console.open(submit(**job)))
+        assert expected in page_text(console.open(submit(**job)))
 
 
 def test_a_route_says_what_an_unset_field_means(console, admin):

@@ -112,7 +112,7 @@ def test_a_note_stays_text_and_one_that_is_refused_is_not_lost(console, host):
     assert download.text == export_markdown(incident)
 
 
-def test_a_longer_story_takes_no_more_queries(console, admin, host):
+def test_a_longer_timeline_takes_no_more_queries(console, admin, host):
     incident = verified(host)
     rows = [incident, add_alert(default()), host, default()]
     few = [queries(console, row) for row in rows]
@@ -175,7 +175,7 @@ def test_a_class_and_a_host_show_their_signals(console, host):
     assert re.search("Available memory .* Emergency threshold .* CPU in use .* Residual", page_text(console.open(host)))
 
 
-def test_the_pages_for_on_call_suit_everyone(console, admin, host, chromium_path):
+def test_the_on_call_pages_are_accessible(console, admin, host, chromium_path):
     subscription = subscribe()
     incident = verified(host)
     incident_services.add_note(admin, incident, "x" * 300)
