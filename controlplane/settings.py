@@ -32,6 +32,12 @@ def _read_number(name: str, default: float, below: float = math.inf) -> float:
     raise ImproperlyConfigured(f"{name} must be a number above 0{'' if below == math.inf else f' and below {below}'}.")
 
 
+def _read_choice(name: str, default: str, *others: str) -> str:
+    if (value := (os.environ.get(name) or default).lower()) not in (known := sorted({default, *others})):
+        raise ImproperlyConfigured(f"{name} must be one of: {', '.join(known)}.")
+    return value
+
+
 DEBUG = False
 # Before the first start there is no key, and nothing to sign.
 SECRET_KEY = DATA.secret_key() or secrets.token_urlsafe(50)
@@ -214,13 +220,6 @@ Q_CLUSTER = {
     "daemonize_workers": False,
     "scheduler": False,
 }
-
-
-def _read_choice(name: str, default: str, *others: str) -> str:
-    if (value := (os.environ.get(name) or default).lower()) not in (known := sorted({default, *others})):
-        raise ImproperlyConfigured(f"{name} must be one of: {', '.join(known)}.")
-    return value
-
 
 _LOG_FORMAT = _read_choice("LOADLINE_LOG_FORMAT", "text" if sys.stderr.isatty() else "json", "json", "text")
 LOGGING = {

@@ -62,8 +62,7 @@ def run_concurrently(
             except Exception as error:
                 fatal = error
                 break
-            # An identity's jobs run in the order in which the server receives them, and one may depend on the one
-            # before.
+            # An identity's jobs run in the order of submission, and one may depend on the one before.
             earlier = [other.sent for other in active if submission.identity and other.identity == submission.identity]
             active.add(submission)
             # A daemon thread, or Ctrl-C would wait for every long poll.
@@ -71,13 +70,13 @@ def run_concurrently(
         if not active:
             break
         active.remove(submission := finished.get())
-        if submission.error is None or isinstance(submission.error, LoadlineError):
-            if submission.error and (
-                isinstance(submission.error, Unreachable) or submission.error.code in _FATAL_ERROR_CODES
-            ):
-                fatal = fatal or submission.error
-            yield submission.item, submission.job, submission.error
-        else:
+        if submission.error and _is_fatal(submission.error):
             fatal = fatal or submission.error
+        if submission.error is None or isinstance(submission.error, LoadlineError):
+            yield submission.item, submission.job, submission.error
     if fatal:
         raise fatal
+
+
+def _is_fatal(error: Exception) -> bool:
+    return not isinstance(error, LoadlineError) or isinstance(error, Unreachable) or error.code in _FATAL_ERROR_CODES

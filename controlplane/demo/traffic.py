@@ -65,7 +65,7 @@ class Submitter(threading.Thread):
             sent = self._client.submit(job)
         except Refused as refused:
             if refused.status == 429:
-                # a new object, since another thread reads it
+                # A new object, since another thread reads it.
                 self.rejections = self.rejections + Counter([refused.code])
             return
         self.accepted += 1

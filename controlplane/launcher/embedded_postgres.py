@@ -261,9 +261,8 @@ class EmbeddedPostgres:
 
     def _failure(self, what: str) -> Unavailable:
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-8:] or ["its log is empty"]
-        cause = next(
-            (line for line in reversed(lines) if any(word in line for word in ("FATAL", "PANIC", "error"))), lines[-1]
-        )
+        errors = [line for line in lines if any(word in line for word in ("FATAL", "PANIC", "error"))]
+        cause = (errors or lines)[-1]
         return Unavailable(f"The embedded database {what}: {cause.strip()} (more in {self._log})")
 
 

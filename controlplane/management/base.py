@@ -50,10 +50,9 @@ class BackupCommand(ActingCommand):
             raise
         if options["json"]:
             self.stdout.write(json.dumps({"file": options["file"], **document}, default=str))
+        stream = self.stderr if options["json"] or options["file"] == "-" else self.stdout
         for line in lines:
-            (self.stderr if options["json"] or options["file"] == "-" else self.stdout).write(
-                escape_unprintable(line), str
-            )
+            stream.write(escape_unprintable(line), str)
         if exit_status:
             self.stderr.write(f"loadline: {error_message}", str)
             sys.exit(exit_status)

@@ -38,7 +38,7 @@ class KeyFinder:
 
     def __init__(self, folder: DataFolder, passphrase: Passphrase, keys_folder: str | None) -> None:
         self._folder, self._passphrase, self._has_keys_folder = folder, passphrase, keys_folder is not None
-        self.given = SystemKeys("", []) if keys_folder is None else _read_keys(Path(keys_folder))
+        self.new_keys = SystemKeys("", []) if keys_folder is None else _read_keys(Path(keys_folder))
         """The keys to save in the new data folder."""
         self.used_passphrase = False
 
@@ -57,7 +57,7 @@ class KeyFinder:
 
     def _use_keys_from_file(self, header: BackupHeader) -> None:
         keys, self.used_passphrase = self._passphrase.decrypt_keys(header), True
-        self.given = SystemKeys(
+        self.new_keys = SystemKeys(
             "" if os.environ.get("LOADLINE_SECRET_KEY") else keys.secret,
             [] if os.environ.get("LOADLINE_ENCRYPTION_KEYS") else keys.encryption,
         )
@@ -70,9 +70,9 @@ class KeyFinder:
 
     def _get_effective_keys(self) -> SystemKeys:
         """Return the keys that every later command will have. The environment takes precedence over files."""
-        secret = os.environ.get("LOADLINE_SECRET_KEY") or self.given.secret or self._folder.secret_key()
-        if self.given.encryption and not os.environ.get("LOADLINE_ENCRYPTION_KEYS"):
-            return SystemKeys(secret, self.given.encryption)
+        secret = os.environ.get("LOADLINE_SECRET_KEY") or self.new_keys.secret or self._folder.secret_key()
+        if self.new_keys.encryption and not os.environ.get("LOADLINE_ENCRYPTION_KEYS"):
+            return SystemKeys(secret, self.new_keys.encryption)
         return SystemKeys(secret, self._folder.encryption_keys())
 
 

@@ -57,7 +57,5 @@ def open_client(actor: str, patience_s: float, on_retry: OnRetry) -> Iterator[Cl
         web = web_server.find_running(DataFolder.current()) or stack.enter_context(web_server.run_in_process())
         token = stack.enter_context(contextlib.closing(TemporaryToken(user)))
         db.connection.close()  # it would not survive a restart of the database
-        with Client(
-            web.url, token.secret, patience_s=patience_s, headers={"Host": web.name}, on_retry=on_retry
-        ) as client:
-            yield client
+        client = Client(web.url, token.secret, patience_s=patience_s, headers={"Host": web.name}, on_retry=on_retry)
+        yield stack.enter_context(client)

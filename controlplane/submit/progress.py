@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from rich.console import Console
@@ -38,9 +39,7 @@ def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
     task, failed = bar.add_task("", total=total, completed=done), 0
-    if is_terminal:
-        bar.start()
-    try:
+    with bar if is_terminal else nullcontext():
         for count, row in enumerate(rows, done + 1):
             failed += bool(row["error"])
             bar.update(task, completed=count, description=f"{failed} failed" if failed else "")
@@ -51,9 +50,6 @@ def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None
                 print_line(f"{prefix}: {row['error']['code']}: {row['error']['message']}")
             elif not is_terminal:
                 print_line(f"{prefix}: {', '.join(row['files']) or 'succeeded'}")
-    finally:
-        if is_terminal:
-            bar.stop()
 
 
 def count_results(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -24,7 +24,6 @@ from apps.machine import browser_builds, fonts, sandbox
 from apps.machine.resources import read_resources
 from controlplane.config.data_folder import DataFolder
 
-_MIN_PYTHON = (3, 11)
 _MIN_MEMORY = 1024 * MB
 _ADVISED_MEMORY = 2048 * MB
 _ADVISED_PIDS = 1024
@@ -47,7 +46,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, as_json: bool, **options: Any) -> None:
         checks = [
-            _check_python(),
+            Check("python", "ok", f"{platform.python_version()} at {sys.executable}"),  # pip refuses an older one
             *_check_browser(),
             _check_fonts(),
             _check_memory(),
@@ -65,13 +64,6 @@ class Command(BaseCommand):
                     self.stdout.write(f"{'':<22}{check.fix}")
         if not is_fit:
             sys.exit(1)
-
-
-def _check_python() -> Check:
-    found = f"{platform.python_version()} at {sys.executable}"
-    if sys.version_info[:2] < _MIN_PYTHON:
-        return Check("python", "failed", found, "Install Python {}.{} or later.".format(*_MIN_PYTHON))
-    return Check("python", "ok", found)
 
 
 def _check_browser() -> Iterator[Check]:
@@ -150,9 +142,8 @@ def _check_disk() -> Check:
     free, folder = min((shutil.disk_usage(_nearest_existing(path)).free, path) for path in settings.WATCHED_FOLDERS)
     found = f"{free // MB} MB free for {folder}"
     if free < start_pacing.MIN_FREE_DISK:
-        return Check(
-            "disk", "failed", found, f"Free some: no job starts with less than {start_pacing.MIN_FREE_DISK // MB} MB."
-        )
+        fix = f"Free some: no job starts with less than {start_pacing.MIN_FREE_DISK // MB} MB."
+        return Check("disk", "failed", found, fix)
     return Check("disk", "ok", found)
 
 

@@ -19,12 +19,8 @@ class Command(migrate.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         dry_run = options["check_unapplied"] or options["plan"]
         # Every command migrates the embedded database, and a web that started on the old schema would then fail.
-        if (
-            not dry_run
-            and settings.DATA.embedded
-            and web_server.find_running(settings.DATA)
-            and schema.has_pending_migrations()
-        ):
+        is_in_use = settings.DATA.embedded and web_server.find_running(settings.DATA)
+        if not dry_run and is_in_use and schema.has_pending_migrations():
             raise Conflict(
                 f"An older version of Loadline is running on {settings.DATA.path}, so the database was not upgraded. "
                 "Stop that version, and run this command again."

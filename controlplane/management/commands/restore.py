@@ -56,7 +56,7 @@ class Command(BackupCommand):
         with open_input(options["file"]) as source:
             start = source.tell() if source.seekable() else None
             backup = OpenedBackup(source, finder.find)
-            keys, new_keys = backup.keys, finder.given
+            keys, new_keys = backup.keys, finder.new_keys
             backup.require_admin(options["actor"])
             created_at = backup.header.created_at
             summary = {"restored": not dry_run, "as_of": created_at.isoformat(), "version": backup.header.loadline}
@@ -75,7 +75,7 @@ class Command(BackupCommand):
                 source.seek(start)
                 backup = OpenedBackup(source, keys)
             folder.create(with_key=False)
-            # it was read before the folder had a key, and a migration may decrypt data
+            # The settings were read before the folder had a key, and a migration may decrypt data.
             settings.SECRET_KEY = keys.secret
             with ensure_database(folder), schema.migration_lock():
                 restored = restore_backup.restore(

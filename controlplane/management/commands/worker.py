@@ -27,13 +27,8 @@ class Command(BaseCommand):
         parser.add_argument("--network-class", default="", help="part of the host's shape")
         parser.add_argument("--dedicated-to", default="", metavar="CLASS", help="run this class and no other")
         parser.add_argument("--probe", metavar="ADDRESS", help="answer /healthz and /readyz at this HOST:PORT")
-        parser.add_argument(
-            "--drain",
-            type=int,
-            default=DRAIN_TIMEOUT_S,
-            metavar="SECONDS",
-            help=f"for running jobs, at a stop ({DRAIN_TIMEOUT_S})",
-        )
+        drain_help = f"for running jobs, at a stop ({DRAIN_TIMEOUT_S})"
+        parser.add_argument("--drain", type=int, default=DRAIN_TIMEOUT_S, metavar="SECONDS", help=drain_help)
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["drain"] < 0:
@@ -45,11 +40,8 @@ class Command(BaseCommand):
 
     def _run(self, probe: HealthServer | None, options: dict[str, Any]) -> None:
         names = ("host", "region", "zone", "network_class", "dedicated_to")
-        agent = Agent(
-            registration.register_host(HostOptions(*(options[name] for name in names))),
-            periodic_tasks.TIME_CRITICAL,
-            periodic_tasks.HOUSEKEEPING,
-        )
+        host = registration.register_host(HostOptions(*(options[name] for name in names)))
+        agent = Agent(host, periodic_tasks.TIME_CRITICAL, periodic_tasks.HOUSEKEEPING)
         agent.drain_s = options["drain"]
         if probe:
             probe.last_tick_at = lambda: agent.last_tick_at
