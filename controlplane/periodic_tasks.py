@@ -42,7 +42,7 @@ _SHARED_WITH_WEB = [
         2,
         only_if=rollouts.Comparison.objects.filter(state__in=rollouts.OPEN_STATES),
     ),
-    PeriodicTask("monitor", monitor.run_cycle_if_due, monitor.POLL_INTERVAL_S),
+    PeriodicTask("monitor", monitor.run_cycle_if_due, monitor.POLL_INTERVAL_S, only_if=monitor.DUE),
 ]
 TIME_CRITICAL = [
     PeriodicTask("fire_recurring_jobs", recurring.fire_due, 1),

@@ -20,6 +20,7 @@ from apps.incidents.response import automatic as automatic_response
 
 POLL_INTERVAL_S = min(1, periods.to_seconds(1 / 4))
 _DUE_AFTER = timedelta(seconds=periods.to_seconds(1) - POLL_INTERVAL_S / 2)
+DUE = Watch.objects.filter(read_at__lte=Now() - _DUE_AFTER)
 
 
 def create_watch_row() -> None:
@@ -37,9 +38,8 @@ def lock() -> Iterator[FleetSnapshot]:
 
 def run_cycle_if_due() -> None:
     counters.flush_refusal_counts()
-    due = Watch.objects.filter(read_at__lte=Now() - _DUE_AFTER).annotate(now=Now())
     with transaction.atomic():
-        for watch in due.select_for_update(skip_locked=True):
+        for watch in DUE.annotate(now=Now()).select_for_update(skip_locked=True):
             run_cycle(watch, FleetSnapshot(watch.now))
 
 
