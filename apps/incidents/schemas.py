@@ -1,35 +1,32 @@
 """The fleet's status, diagnoses, alerts and incidents as documents for the API and `--json`."""
 
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from django.db.models import QuerySet
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from apps.core.states import Mode
 from apps.fleet.models import HostState, Level, LimitBasis
 from apps.incidents import services, status
-from apps.incidents.diagnosis.bottlenecks import Bottleneck, Diagnosis
+from apps.incidents.diagnosis.bottlenecks import Bottleneck, WaitShare
 from apps.incidents.metrics.aggregates import Aggregate
 from apps.incidents.models import Alert, AlertKind, AlertState, Cause, Incident, IncidentState, Reading, Scope
 from apps.incidents.response import selectors, timeline, transitions
+from apps.incidents.response.recovery import RecoveryCheck
+from apps.incidents.response.timeline import ComparableRun, TimelineEntry
+
+RowName = Annotated[str, BeforeValidator(str)]
+"""A related row, shown by its name."""
 
 
 class OnCallSchema(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, serialize_by_alias=True, use_enum_values=True)
+    model_config = ConfigDict(
+        use_attribute_docstrings=True, serialize_by_alias=True, use_enum_values=True, from_attributes=True
+    )
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
-
-
-class WaitShare(OnCallSchema):
-    cause: Bottleneck
-    subject: str
-    """The identity, route, class or incident in question, if there is one."""
-    share: float
-    what: str
-    more_hosts_help: bool
-    advice: str
 
 
 class Why(OnCallSchema):
@@ -45,9 +42,9 @@ class AlertReport(OnCallSchema):
     id: int
     kind: AlertKind
     state: AlertState
-    host: str | None
+    host: RowName | None
     group: int | None
-    class_: str | None = Field(serialization_alias="class")
+    class_: RowName | None = Field(serialization_alias="class")
     where: str
     summary: str
     action: Literal["pause", "drain", "retire", "roll_back"]
@@ -65,41 +62,18 @@ class IncidentReport(OnCallSchema):
     summary: str
     next: str
     """What a person should do."""
-    host: str | None
-    class_: str | None = Field(serialization_alias="class")
+    host: RowName | None
+    class_: RowName | None = Field(serialization_alias="class")
     classes: list[str]
     """Those whose work must show the recovery."""
     changed: list[str]
     """Those of them that need a new measurement first."""
     returns: int
     opened_at: datetime
-    opened_by: str | None
+    opened_by: RowName | None
     since: datetime
     closed_at: datetime | None
-    authorised_by: str | None
-
-
-class RecoveryCheck(OnCallSchema):
-    name: Literal["observation", "alerts", "work", "measurement"]
-    is_met: bool
-    detail: str
-
-
-class TimelineEntry(OnCallSchema):
-    event: int
-    at: datetime
-    kind: str
-    part: Literal["change", "alert", "response", "recovery", "note", "fleet"]
-    actor: str
-    text: str
-    figures: dict[str, float]
-
-
-class ComparableRun(OnCallSchema):
-    class_: str = Field(serialization_alias="class")
-    when: Literal["before", "after"]
-    what: str
-    figures: dict[str, float]
+    authorised_by: RowName | None
 
 
 class Story(IncidentReport):
@@ -185,10 +159,6 @@ class ReadingReport(OnCallSchema):
 S = TypeVar("S", bound=OnCallSchema)
 
 
-def _str_or_none(row: object) -> str | None:
-    return None if row is None else str(row)
-
-
 def _build(schema: type[S], *sources: object, **overrides: Any) -> S:
     """Build a document from the sources' attributes that are named like its fields. Later sources take precedence."""
     names = [name for name in schema.model_fields if name not in overrides]
@@ -196,17 +166,12 @@ def _build(schema: type[S], *sources: object, **overrides: Any) -> S:
     return schema(**values, **overrides)
 
 
-def build_diagnosis_report(diagnosis: Diagnosis) -> Why:
-    return _build(Why, diagnosis, shares=[_build(WaitShare, share) for share in diagnosis.shares])
-
-
 def get_alerts() -> QuerySet[Alert]:
     return Alert.objects.select_related("host", "workload_class")
 
 
 def build_alert_report(row: Alert) -> AlertReport:
-    host, class_name = _str_or_none(row.host), _str_or_none(row.workload_class)
-    return _build(AlertReport, row, host=host, class_=class_name, group=row.group_id, incident=row.incident_id)
+    return _build(AlertReport, row, class_=row.workload_class, group=row.group_id, incident=row.incident_id)
 
 
 def get_incidents() -> QuerySet[Incident]:
@@ -215,25 +180,19 @@ def get_incidents() -> QuerySet[Incident]:
 
 
 def build_incident_report(row: Incident) -> IncidentReport:
-    names = {name: _str_or_none(getattr(row, name)) for name in ("host", "opened_by", "authorised_by")}
-    names["class_"] = _str_or_none(row.workload_class)
-    return _build(IncidentReport, row, classes=row.class_names, next=transitions.describe_next_step(row), **names)
+    next_step = transitions.describe_next_step(row)
+    return _build(IncidentReport, row, class_=row.workload_class, classes=row.class_names, next=next_step)
 
 
 def build_incident_detail(row: Incident) -> Story:
-    runs = timeline.get_before_after_runs(row)
     return Story(
         **dict(build_incident_report(row)),
         **{name: row.figures[name] for name in ("releases", "images", "groups")},
         restraint=selectors.get_restraint(row),
-        checks=[_build(RecoveryCheck, check) for check in services.get_recovery_checklist(row)],
-        timeline=[_build(TimelineEntry, entry) for entry in timeline.build_timeline(row)],
-        comparable_runs=[_build(ComparableRun, run, class_=run.workload_class) for run in runs],
+        checks=services.get_recovery_checklist(row),
+        timeline=timeline.build_timeline(row),
+        comparable_runs=timeline.get_before_after_runs(row),
     )
-
-
-def _build_class_report(row: status.ClassStatus) -> ClassStanding:
-    return _build(ClassStanding, row.workload_class, row, why=build_diagnosis_report(row.why))
 
 
 def _build_host_report(row: status.HostStatus) -> HostStanding:
@@ -241,19 +200,14 @@ def _build_host_report(row: status.HostStatus) -> HostStanding:
     return _build(HostStanding, row.host, row, **unknown)
 
 
-def build_subscription_failure(failure: status.FailingSubscription) -> SubscriptionFailure:
-    return _build(SubscriptionFailure, failure)
-
-
 def build_status_report(fleet_status: status.FleetStatus) -> StatusReport:
     return _build(
         StatusReport,
         fleet_status,
-        classes=[_build_class_report(class_status) for class_status in fleet_status.classes],
+        classes=[_build(ClassStanding, row.workload_class, row) for row in fleet_status.classes],
         hosts=[_build_host_report(host_status) for host_status in fleet_status.hosts],
         alerts=[build_alert_report(alert) for alert in fleet_status.alerts],
         incidents=[build_incident_report(incident) for incident in fleet_status.incidents],
-        failing_subscriptions=[build_subscription_failure(failure) for failure in fleet_status.failing_subscriptions],
     )
 
 

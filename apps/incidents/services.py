@@ -42,7 +42,7 @@ def is_waiting_for(user: User, incident: Incident) -> bool:
     return needs_review(incident) and can_review(user, incident)
 
 
-def get_recovery_checklist(incident: Incident) -> list[recovery.CheckResult]:
+def get_recovery_checklist(incident: Incident) -> list[recovery.RecoveryCheck]:
     """Return the recovery's checks, or an empty list if no recovery is under way."""
     return recovery.build_checklist(FleetSnapshot(clock.now()), incident) if recovery.is_under_way(incident) else []
 

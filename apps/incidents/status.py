@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.db.models.functions import Now
+
 from apps.core.db import clock
 from apps.core.rendering.formats import pluralize
 from apps.core.states import Colour, Mode, State
@@ -105,7 +107,7 @@ def get_status(failing_subscriptions: Sequence[FailingSubscription] = ()) -> Fle
     hosts = [_get_host_status(fleet, host, running[host.pk]) for host in shown]
     classes = [_get_class_status(fleet, row, series.get((Scope.CLASS, row.name), [])) for row in fleet.classes]
     alerts, incidents = list(alert_services.get_open_alerts()), list(get_open_incidents())
-    health, summary = _get_health(fleet, classes, hosts, alerts, incidents, failing_subscriptions)
+    health, summary = _get_health(classes, hosts, len(alerts), len(incidents), len(failing_subscriptions))
     window_s = window.total_seconds()
     return FleetStatus(health, summary, window_s, classes, hosts, alerts, incidents, failing_subscriptions)
 
@@ -152,16 +154,11 @@ def _get_class_status(fleet: FleetSnapshot, workload_class: WorkloadClass, readi
 
 
 def _get_health(
-    fleet: FleetSnapshot,
-    classes: list[ClassStatus],
-    hosts: list[HostStatus],
-    alerts: list[Alert],
-    incidents: list[Incident],
-    failing_subscriptions: Sequence[FailingSubscription],
+    classes: list[ClassStatus], hosts: list[HostStatus], alert_count: int, incident_count: int, failing_count: int
 ) -> tuple[Health, str]:
     if obstacle := readiness.get_fleet_problem():
         return Health.DOWN, obstacle
-    open_counts = {"incident": len(incidents), "alert": len(alerts)}
+    open_counts = {"incident": incident_count, "alert": alert_count}
     concerns = [f"{pluralize(count, noun)} open" for noun, count in open_counts.items() if count]
     if short := [status for status in hosts if status.is_reporting and status.host.shortage]:
         concerns.append(f"{pluralize(len(short), 'host')} short of {short[0].host.shortage}")
@@ -169,13 +166,13 @@ def _get_health(
         concerns.append(f"{pluralize(len(silent), 'host')} not heard from")
     if stuck := [status.workload_class.name for status in classes if status.queued and not status.limit]:
         concerns.append(f"jobs of {', '.join(stuck[:3])} cannot start")
-    if failing_subscriptions:
-        concerns.append(f"{pluralize(len(failing_subscriptions), 'subscription')} failing")
+    if failing_count:
+        concerns.append(f"{pluralize(failing_count, 'subscription')} failing")
     concerns += storage_health.get_problems()
     if concerns:
         text = "; ".join(concerns)
         return Health.DEGRADED, f"{text[0].upper()}{text[1:]}."
-    if not Watch.objects.filter(read_at__gt=fleet.at - periods.to_timedelta(periods.SUMMARY)).exists():
+    if not Watch.objects.filter(read_at__gt=Now() - periods.to_timedelta(periods.SUMMARY)).exists():
         return Health.UNKNOWN, "Signals are not being read, so no alert could be raised. The logs say why."
     available = sum(status.is_available for status in hosts)
     return Health.HEALTHY, f"{pluralize(available, 'host')} available, with no alert and no incident."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from apps.capacity.evidence import ReportModel, Step
-from apps.rollouts.output_diff import Difference
+from apps.rollouts.output_diff.samples import Difference
 
 
 class Verdict(StrEnum):

@@ -145,10 +145,9 @@ def _build_checklist_report(
         return True, ChecklistReport(**dict(standing), passes=True, items=[], canary=None, next_step=None)
     builder = _CommandBuilder(user, checklist := gate.build_checklist(scope, release))
     step = next_step.recommend(checklist, next_step.get_running_trials(checklist))
-    canary = schemas.serialize_canary(checklist.canary) if checklist.canary else None
-    canary = canary and canary | schemas.get_scope_fields(scope)
-    needs, advice = [builder.build_need(item) for item in checklist.items], builder.build_next_step(step)
-    fields = {"passes": not checklist.unmet, "items": needs, "canary": canary, "next_step": advice}
+    canary = checklist.canary and schemas.serialize_canary(checklist.canary) | {"class_": scope.workload_class}
+    items, advice = list(map(builder.build_need, checklist.items)), builder.build_next_step(step)
+    fields = {"passes": not checklist.unmet, "items": items, "canary": canary, "next_step": advice}
     return step.is_held_up, ChecklistReport.model_validate(dict(standing) | fields)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
 from django.contrib.auth.models import User
 from django.db.models import OuterRef, QuerySet
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from apps.capacity.evidence import ReportModel
 from apps.capacity.schemas import serialize
@@ -17,20 +17,23 @@ from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.evidence import Findings, LiveFigures, Verdict
-from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion, ReleaseRecord
+from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion
 from apps.rollouts.promotion import canary_metrics, gate
 from apps.rollouts.promotion.services import PerClassResult
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
 
+RowName = Annotated[str, BeforeValidator(str)]
+"""A related row, shown by its name."""
+
 
 class RolloutSchema(ReportModel):
-    pass
+    """Its subclasses get the prefix `Rollout` in the OpenAPI schema."""
 
 
 class ClassRegionSchema(RolloutSchema):
-    class_: str = Field(serialization_alias="class")
-    region: str
+    class_: RowName = Field(serialization_alias="class")
+    region: RowName
 
 
 class Standing(ClassRegionSchema):
@@ -60,10 +63,10 @@ class ReleaseReport(RolloutSchema):
 
 class ReleaseChangeSchema(ClassRegionSchema):
     id: int
-    release: str
-    baseline: str
+    release: RowName
+    baseline: RowName
     """The release that was active."""
-    actor: str
+    actor: RowName
     created_at: datetime
 
 
@@ -72,8 +75,8 @@ class ComparisonSummary(ReleaseChangeSchema):
     progress: str
     """What it is doing, or the reason for its verdict."""
     quick: bool
-    host: str
-    baseline_host: str
+    host: RowName
+    baseline_host: RowName
     shape: str
     os_image: str
     started_at: datetime | None
@@ -81,7 +84,7 @@ class ComparisonSummary(ReleaseChangeSchema):
 
 
 class Accepted(RolloutSchema):
-    owner: str
+    owner: RowName
     reason: str
     limit: int
     created_at: datetime
@@ -153,7 +156,7 @@ class PromotionReport(ThresholdSchema):
 
 class ProfileApproved(ClassRegionSchema):
     id: int
-    profile: str
+    profile: RowName
 
 
 class Canaries(RolloutSchema):
@@ -187,13 +190,8 @@ def get_promotions() -> QuerySet[Promotion]:
     return Promotion.objects.select_related(*_RELATED_FIELDS)
 
 
-def get_scope_fields(row: ClassRegion | ReleaseRecord | ProfileApproval) -> dict[str, Any]:
-    return {"class_": row.workload_class.name, "region": row.region.name}
-
-
-def _get_change_fields(row: ReleaseRecord) -> dict[str, Any]:
-    names = {"release": row.release.name, "baseline": row.baseline.name, "actor": row.actor.username}
-    return get_scope_fields(row) | names
+def _serialize_record(schema: type[ClassRegionSchema], row: Any, **overrides: Any) -> dict[str, Any]:
+    return serialize(schema, row, class_=row.workload_class, **overrides)
 
 
 def get_release_states(releases: Iterable[Release], scopes: list[ClassRegion]) -> dict[Release, list[Standing]]:
@@ -203,6 +201,7 @@ def get_release_states(releases: Iterable[Release], scopes: list[ClassRegion]) -
     active_id = Release.objects.active_id(OuterRef(OuterRef("workload_class")), OuterRef(OuterRef("region")))
     active_rows = Release.objects.filter(pk=active_id)
     routes = ClassRoute.objects.annotate(active_pk=active_rows.values("pk"), name=active_rows.values("name"))
+    # Only the id and the name are needed, and loading whole releases would cost another query.
     actives = {(row.workload_class_id, row.region_id): Release(pk=row.active_pk, name=row.name) for row in routes}
 
     def get_standing(release: Release, scope: ClassRegion) -> Standing:
@@ -211,7 +210,7 @@ def get_release_states(releases: Iterable[Release], scopes: list[ClassRegion]) -
         is_past = release.pk < active.pk or release.state == ReleaseState.RETIRED
         otherwise = ReleaseState.RETIRED if is_past else ReleaseState.CANDIDATE
         state = ReleaseState.ACTIVE if active == release else ReleaseState(states.get((*key, release.pk), otherwise))
-        return Standing(**get_scope_fields(scope), state=state, active=active.name)
+        return Standing(class_=scope.workload_class, region=scope.region, state=state, active=active.name)
 
     return {release: [get_standing(release, scope) for scope in scopes] for release in releases}
 
@@ -228,12 +227,8 @@ def serialize_release(release: Release) -> dict[str, Any]:
     return serialize_releases([release])[0]
 
 
-def _get_host_fields(comparison: Comparison) -> dict[str, Any]:
-    return {"host": comparison.host.name, "baseline_host": comparison.baseline_host.name}
-
-
 def serialize_comparison_summary(comparison: Comparison) -> dict[str, Any]:
-    return serialize(ComparisonSummary, comparison, **_get_change_fields(comparison), **_get_host_fields(comparison))
+    return _serialize_record(ComparisonSummary, comparison)
 
 
 def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
@@ -242,20 +237,18 @@ def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
         findings.output = [difference.model_copy(update={"name": ""}) for difference in findings.output]
     files = output_samples.get_shown_files(user, comparison) if can_see else ()
     accepted = Acceptance.objects.filter(comparison=comparison).first()
-    return serialize(
+    return _serialize_record(
         ComparisonReport,
         comparison,
-        **_get_change_fields(comparison),
-        **_get_host_fields(comparison),
         **dict(findings),
         stale=gate.get_stale_reasons(comparison),
-        acceptance=accepted and serialize(Accepted, accepted, owner=accepted.owner.username, limit=accepted.limit_id),
+        acceptance=accepted and serialize(Accepted, accepted, limit=accepted.limit_id),
         files=[serialize(ShownFile, file) for file in files],
     )
 
 
 def _serialize_refusals(refusals: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
-    return [serialize(Held, error, **get_scope_fields(scope), message=str(error)) for scope, error in refusals.items()]
+    return [_serialize_record(Held, scope, code=error.code, message=str(error)) for scope, error in refusals.items()]
 
 
 def serialize_comparison_results(
@@ -268,12 +261,12 @@ def serialize_comparison_results(
 
 
 def serialize_canary(canary: Canary) -> dict[str, Any]:
-    host_names, figures = sorted(host.name for host in canary.hosts.all()), canary_metrics.get_figures(canary)
-    return serialize(CanaryReport, canary, **_get_change_fields(canary), hosts=host_names, figures=figures)
+    host_names = sorted(host.name for host in canary.hosts.all())
+    return _serialize_record(CanaryReport, canary, hosts=host_names, figures=canary_metrics.get_figures(canary))
 
 
 def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
-    return serialize(PromotionReport, promotion, **_get_change_fields(promotion), undoes=promotion.undoes_id)
+    return _serialize_record(PromotionReport, promotion, undoes=promotion.undoes_id)
 
 
 def serialize_canary_results(outcome: PerClassResult[Canary]) -> dict[str, Any]:
@@ -285,6 +278,5 @@ def serialize_promotion_results(outcome: PerClassResult[Promotion]) -> dict[str,
 
 
 def serialize_profile_approvals(outcome: PerClassResult[list[ProfileApproval]]) -> dict[str, Any]:
-    approvals = [approval for approvals in outcome.done for approval in approvals]
-    results = [serialize(ProfileApproved, row, **get_scope_fields(row), profile=row.profile.name) for row in approvals]
+    results = [_serialize_record(ProfileApproved, approval) for approvals in outcome.done for approval in approvals]
     return {"results": results, "held": _serialize_refusals(outcome.refused)}

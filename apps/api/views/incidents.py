@@ -45,7 +45,7 @@ class DiagnosisView(APIView):
         """Where the time of the class's backlog goes, and whether more hosts would help."""
         parse_query(request)
         diagnosis = diagnosis_selectors.get_diagnosis(get_by_name_or_404(WorkloadClass.objects.all(), name))
-        return Response(schemas.build_diagnosis_report(diagnosis).as_dict())
+        return Response(schemas.Why.model_validate(diagnosis).as_dict())
 
 
 class MetricsView(APIView):

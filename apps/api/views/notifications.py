@@ -103,7 +103,7 @@ class SubscriptionViewSet(EntryViewSet):
         receiver, failure = subscription.receiver, subscription_health.find_failure(subscription)
         document = SubscriptionStatus(
             failing=failure is not None,
-            failure=incident_schemas.build_subscription_failure(failure) if failure else None,
+            failure=failure,
             set_aside=deliveries.is_set_aside(receiver),
             failures=receiver.failures,
             deliveries=deliveries.count_by_state(receiver),

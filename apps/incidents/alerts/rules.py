@@ -35,6 +35,7 @@ class Window:
     length: timedelta
 
     def quarters(self) -> list[list[Reading]]:
+        """Split the readings, without those taken during trial jobs or while the class was suspended."""
         edges = [self.end - self.length * (4 - index) / 4 for index in range(5)]
         usable = [row for row in self.readings if not row.levels.keys() & {"on_trial", "told_to_wait"}]
         return [[row for row in usable if start < row.at <= end] for start, end in itertools.pairwise(edges)]

@@ -27,7 +27,7 @@ from apps.rollouts.releases.active_release import ClassRegion
 MIN_FAILED_LAUNCHES = 3
 SLOW_WINDOWS = (12, 48, 240)
 """The lengths of the windows that catch slow trends, in summaries."""
-NEW_RELEASE = 24 * periods.RECENT
+NEW_RELEASE_PERIOD = 24 * periods.RECENT
 """A release that was promoted this recently is the first suspect."""
 
 CAUSES: dict[str, Cause] = {
@@ -123,7 +123,7 @@ def _recommend_action(alert: Alert, fleet: FleetSnapshot) -> tuple[str, str]:
             is_in_region = not alert.host or class_route.region_id == alert.host.region_id
             if is_in_region and class_route.workload_class in classes:
                 promotion = ClassRegion.from_row(class_route).get_undoable_promotion()
-                if promotion and fleet.at - promotion.created_at < periods.to_timedelta(NEW_RELEASE):
+                if promotion and fleet.at - promotion.created_at < periods.to_timedelta(NEW_RELEASE_PERIOD):
                     only = f" --class {alert.workload_class}" if alert.workload_class else ""
                     return "roll_back", f"loadline release rollback {promotion.release}{only}"
     action = _ACTIONS[alert.kind]

@@ -65,19 +65,19 @@ class BacklogEvidence:
 
 
 @dataclass(frozen=True)
-class BottleneckShare:
+class WaitShare:
     cause: Bottleneck
     subject: str
+    """The identity, route, class or incident in question, if there is one."""
     share: float
-    what: str
-    """Completes the sentence "The wait is for ..."."""
+    what: str  # completes the sentence "The wait is for ..."
     more_hosts_help: bool
     advice: str
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    shares: list[BottleneckShare] = field(default_factory=list)
+    shares: list[WaitShare] = field(default_factory=list)
     """The largest first. Empty if no job is waiting."""
 
     @property
@@ -157,7 +157,7 @@ def _split_slot_wait(evidence: BacklogEvidence) -> Mapping[WaitCause, float]:
     # With no CPU to spare, everything that a browser does is slow, which is not the site's or the launch's fault.
     site_s = max(0, slot_time.outside - slot_time.connecting) + (0 if is_saturated else slot_time.unanswered)
     is_opening_slow = slot_time.opening > SLOW_OPENING_S and not is_saturated
-    is_closing_slow = slot_time.closing > max(SLOW_CLOSE_S, slot_time.opening * is_saturated)
+    is_closing_slow = slot_time.closing > max(SLOW_CLOSE_S, slot_time.opening if is_saturated else 0)
     parts = {
         WaitCause(Bottleneck.ROUTE, evidence.route): min(slot_time.connecting, slot_time.outside),
         WaitCause(Bottleneck.SITE): site_s,
@@ -186,7 +186,7 @@ def _merge_identities(waits: Counter[WaitCause]) -> Counter[WaitCause]:
     by_identity = Counter({cause: seconds for cause, seconds in waits.items() if cause.cause == Bottleneck.IDENTITY})
     if len(by_identity) < 2:
         return waits
-    (first, most), *_ = by_identity.most_common(1)
+    [(first, most)] = by_identity.most_common(1)
     apart = {first: most} if most > waits.total() / 2 else {}
     others = [cause.subject for cause, _ in by_identity.most_common() if cause not in apart]
     name = others[0] if len(others) == 1 else f"{others[0]} and {len(others) - 1} more"
@@ -194,9 +194,9 @@ def _merge_identities(waits: Counter[WaitCause]) -> Counter[WaitCause]:
     return waits - by_identity + Counter(merged)
 
 
-def _build_share(class_name: str, reason: WaitCause, share: float) -> BottleneckShare:
+def _build_share(class_name: str, reason: WaitCause, share: float) -> WaitShare:
     what, more_hosts_help, advice = _DESCRIPTIONS[reason.cause]
     if reason.cause == Bottleneck.SLOTS and reason.subject:
         what, advice = "slots that the class {subject} holds", "Add a host, or give this class more `weight`."
     words = {"name": class_name, "subject": reason.subject}
-    return BottleneckShare(*reason, round(share, 3), what.format(**words), more_hosts_help, advice.format(**words))
+    return WaitShare(*reason, round(share, 3), what.format(**words), more_hosts_help, advice.format(**words))

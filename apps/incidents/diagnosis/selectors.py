@@ -124,12 +124,10 @@ def _find_ceiling(
         return WaitCause(Bottleneck.INCIDENT, str(incident))
     if (ceiling := limits[0].ceiling) and ceiling < room and running >= ceiling - 1:
         return WaitCause(Bottleneck.SITE)  # a measurement showed that more concurrency gains nothing
-    # Below twice its emergency threshold, a host spaces out its starts.
-    is_tight = [
-        (host.pk, class_id) in in_force.breaches or host.memory_share < 2 * host.emergency_memory for host in available
-    ]
+    with_margin = [host for host in available if (host.pk, class_id) not in in_force.breaches]
     has_free_slots = taken < sum(in_force.get_configured_limit(host, class_id).per_host for host in available)
-    if all(is_tight) and has_free_slots:
+    # Below twice its emergency threshold, a host spaces out its starts.
+    if has_free_slots and all(host.memory_share < 2 * host.emergency_memory for host in with_margin):
         return WaitCause(Bottleneck.MEMORY)
     if has_free_slots and all(host.pids and host.pids.headroom < 2 for host in available):
         return WaitCause(Bottleneck.PROCESSES)

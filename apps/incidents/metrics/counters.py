@@ -60,8 +60,6 @@ def consume_events() -> AggregatesBySubject:
     counts = _EventCounts()
     for _ in range(_MAX_BATCHES):
         batch = event_log.take_unread(EventReader.SIGNALS, BATCH_SIZE)
-        if not batch:
-            break
         _count_jobs(counts, [event for event in batch if event.kind in ("job.queued", *_JOB_END_EVENTS)])
         _count_groups(counts, [event for event in batch if event.kind in ("group.active", "group.closed")])
         _count_overruns(counts, [event.subject for event in batch if event.kind == "identity.overrun"])
@@ -72,8 +70,7 @@ def consume_events() -> AggregatesBySubject:
     unread = list(Total.objects.filter(unread__gt=0).select_for_update(skip_locked=True))
     for total in unread:
         counts.subjects[total.scope, total.subject].counts[total.name] += int(total.unread)
-    if unread:
-        Total.objects.filter(pk__in=[total.pk for total in unread]).update(unread=0)
+    Total.objects.filter(pk__in=[total.pk for total in unread]).update(unread=0)
     return counts.subjects
 
 

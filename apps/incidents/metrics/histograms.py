@@ -15,10 +15,7 @@ def get_bucket(ms: float) -> str:
 
 
 def merge(histograms: Iterable[Histogram]) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for histogram in histograms:
-        total.update(histogram)
-    return total
+    return sum(map(Counter, histograms), Counter())
 
 
 def get_percentile_s(histogram: Histogram, share: float) -> float | None:

@@ -73,9 +73,8 @@ class FleetSnapshot:
     @cached_property
     def queues(self) -> dict[int, QueueStats]:
         by_class = Job.objects.queued().without_trials().values_list("workload_class")
-        rows = by_class.annotate(
-            due=Count("due_at", filter=Q(due_at__lte=Now())), total=Count("*"), age=Now() - Min("due_at")
-        )
+        is_due = Q(due_at__lte=Now())
+        rows = by_class.annotate(due=Count("due_at", filter=is_due), total=Count("*"), age=Now() - Min("due_at"))
         stats = {class_id: QueueStats(due, total, max(0, age.total_seconds())) for class_id, due, total, age in rows}
         return defaultdict(QueueStats, stats)
 
@@ -181,8 +180,8 @@ def read_gauges(fleet: FleetSnapshot) -> dict[tuple[str, str], dict[str, float]]
         gauges[Scope.HOST, host.name] = _read_host_gauges(fleet, host, groups, on_host[host.pk])
         for group in groups:
             if group.pool and group.residual_bytes is not None:
-                levels = {"residual_bytes": group.residual_bytes, "running": in_group[group.pk]}
-                gauges[Scope.GROUP, str(group.pk)] = dict(levels)
+                key = Scope.GROUP, str(group.pk)
+                gauges[key] = {"residual_bytes": group.residual_bytes, "running": in_group[group.pk]}
     return gauges
 
 
@@ -212,5 +211,6 @@ def _count_starved_classes(fleet: FleetSnapshot) -> Counter[int]:
         holders = {slots.class_id for slots in fleet.slots if slots.host_id in host_ids}
         if len(holders) == 1 and (holder := holders.pop()):
             oldest = starved.jobs.queued().without_trials().order_by("due_at")[:1]
-            starved_counts[holder] += WaitingFor.SLOT in wait_reasons.get_wait_reasons(oldest).values()
+            if WaitingFor.SLOT in wait_reasons.get_wait_reasons(oldest).values():
+                starved_counts[holder] += 1
     return starved_counts

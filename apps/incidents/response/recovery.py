@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from apps.capacity import conditions
 from apps.capacity.measurement import services as measurement_services
@@ -27,33 +28,33 @@ MAX_ROUNDS = 5
 _START_WITHIN_S = 300
 
 
-class CheckResult(NamedTuple):
-    name: str
-    """`observation`, `alerts`, `work` or `measurement`."""
+@dataclass(frozen=True)
+class RecoveryCheck:
+    name: Literal["observation", "alerts", "work", "measurement"]
     is_met: bool
     detail: str
 
 
-def build_checklist(fleet: FleetSnapshot, incident: Incident) -> list[CheckResult]:
+def build_checklist(fleet: FleetSnapshot, incident: Incident) -> list[RecoveryCheck]:
     """Return the checks of an incident that is recovering or verified."""
     classes = list(incident.affected.order_by("name"))
     left_s = periods.to_seconds(periods.OBSERVATION) - (fleet.at - incident.present_at).total_seconds()
     if incident.host and not fleet.is_reporting(incident.host):
-        observation = CheckResult("observation", False, f"The host {incident.host} is not running.")
+        observation = RecoveryCheck("observation", False, f"The host {incident.host} is not running.")
     elif left_s > 0:
-        seen = "The condition has been seen again. " * (incident.present_at > incident.recovery_began_at)
-        observation = CheckResult("observation", False, f"{seen}It is watched for {format_duration(left_s)} more.")
+        seen = "The condition has been seen again. " if incident.present_at > incident.recovery_began_at else ""
+        observation = RecoveryCheck("observation", False, f"{seen}It is watched for {format_duration(left_s)} more.")
     else:
-        observation = CheckResult("observation", True, "The condition has stayed away.")
+        observation = RecoveryCheck("observation", True, "The condition has stayed away.")
     # Ignore a backlog alert that the incident only explains: its own reduced limit may be keeping that alert open.
     alerts = [alert for alert in incident.alerts.all() if alert_services.CAUSES[alert.kind] == incident.cause]
     open_alerts = [f"{alert} is still open: {alert.summary}" for alert in alerts if alert.state == AlertState.OPEN]
     detail = open_alerts[0] if open_alerts else "No alert of it is open."
-    checks = [observation, CheckResult("alerts", not open_alerts, detail)]
-    checks += [CheckResult("work", *_check_work(fleet, incident, workload_class)) for workload_class in classes]
+    checks = [observation, RecoveryCheck("alerts", not open_alerts, detail)]
+    checks += [RecoveryCheck("work", *_check_work(fleet, incident, workload_class)) for workload_class in classes]
     for workload_class in classes:
         if workload_class.name in incident.changed and _can_run_in_scope(fleet, incident, workload_class):
-            checks.append(CheckResult("measurement", *_check_measurement(fleet, incident, workload_class)))
+            checks.append(RecoveryCheck("measurement", *_check_measurement(fleet, incident, workload_class)))
     return checks
 
 
@@ -163,16 +164,15 @@ def _start_round(
         # Application and policy errors say nothing about the host.
         attempts = [attempt for attempt in attempts if attempt.error_kind not in ("application", "policy")]
         if len(attempts) >= MIN_JOBS:
-            first = attempts[0]
-            scope = {"incident": incident, "workload_class": workload_class, "host_id": first.host_id}
-            _finish_round(fleet, Round.objects.create(**scope, jobs=[], started_at=first.started_at), attempts)
+            fields = {"host_id": attempts[0].host_id, "started_at": attempts[0].started_at, "jobs": []}
+            _finish_round(fleet, incident.rounds.create(workload_class=workload_class, **fields), attempts)
         return False
     count = max(MIN_JOBS, 3 * fleet.get_current_limit(host, workload_class).per_host)
     identities = itertools.cycle(workload.identities or [None])
     start_within_s = max(_START_WITHIN_S, count * workload.timeout_s)
     specs = [trials.TrialJobSpec(fleet.at, start_within_s, workload.timeout_s, next(identities)) for _ in range(count)]
     jobs = [str(job.pk) for job in trials.submit_to_host(host, workload, specs)]
-    Round.objects.create(incident=incident, workload_class=workload_class, host=host, jobs=jobs, started_at=fleet.at)
+    incident.rounds.create(workload_class=workload_class, host=host, jobs=jobs, started_at=fleet.at)
     return True
 
 

@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal
 
 from django.db.models import Q, QuerySet
+from pydantic import Field
 
 from apps.capacity.models import Measurement
 from apps.core.models import Event
@@ -22,40 +24,52 @@ MAX_EVENTS_PER_KIND = 200
 """So that a flapping host does not flood the timeline. The event log keeps the rest."""
 _IGNORED_KINDS = ("class.retention_applied", "measurement.progressed", "measurement.waiting", "host.releases_changed")
 _SENTENCES = {
-    "host.starting": "is starting, with {shape}.",
-    "host.ready": "is ready.",
-    "host.lost": "has gone silent.",
-    "host.reserved": "is reserved for {purpose}.",
-    "host.held": "takes no other work during {purpose}.",
-    "host.returned": "is back from {purpose}.",
-    "host.starts_resumed": "is no longer short of {shortage}.",
-    "host.margin_lost": "has lost its memory margin for {class}. The action is: {action}.",
-    "host.margin_restored": "has its memory margin for {class} again.",
-    "host.os_image_changed": "now runs on {os_image}.",
-    "profile.approved": "is approved for {class} in {region}, on the release {release}.",
-    "class.release_promoted": "was promoted in {region}, from {baseline} to {release}.",
-    "class.release_rolled_back": "was rolled back in {region}, from {baseline} to {release}.",
-    "measurement.running": "has begun.",
-    "measurement.conclusive": "recommends a limit of {recommended_limit} for {class}.",
+    "incident.opened": "Opened. {summary}",
+    "incident.noted": "{note}",
+    "alert.raised": "{subject} raised, on {where}. {summary} Advised: `{command}`.",
+    "alert.repeated": "{subject} repeated, on {where}. {summary} Advised: `{command}`.",
+    "alert.cleared": "{subject} cleared.",
+    "response.cancelled_jobs": "Cancelled by policy: {running} running and {queued} queued.",
+    "response.host_kept": "Stopping has not helped. {host} stays in rotation, as the last host that can serve a class.",
+    "recovery.retried": "The recovery begins again. {why}",
+    "host.released": "{subject}: no longer held back by incident {incident}.",
+    "class.released": "{subject}: no longer held back by incident {incident}.",
+    "host.starting": "{subject} is starting, with {shape}.",
+    "host.ready": "{subject} is ready.",
+    "host.lost": "{subject} has gone silent.",
+    "host.reserved": "{subject} is reserved for {purpose}.",
+    "host.held": "{subject} takes no other work during {purpose}.",
+    "host.returned": "{subject} is back from {purpose}.",
+    "host.starts_resumed": "{subject} is no longer short of {shortage}.",
+    "host.margin_lost": "{subject} has lost its memory margin for {class}. The action is: {action}.",
+    "host.margin_restored": "{subject} has its memory margin for {class} again.",
+    "host.os_image_changed": "{subject} now runs on {os_image}.",
+    "profile.approved": "{subject} is approved for {class} in {region}, on the release {release}.",
+    "class.release_promoted": "{subject} was promoted in {region}, from {baseline} to {release}.",
+    "class.release_rolled_back": "{subject} was rolled back in {region}, from {baseline} to {release}.",
+    "measurement.running": "{subject} has begun.",
+    "measurement.conclusive": "{subject} recommends a limit of {recommended_limit} for {class}.",
 }
 _OMITTED_KEYS = ("changes", "stages_s")
 
+Category = Literal["change", "alert", "response", "recovery", "note", "fleet"]
 
-class TimelineEvent(NamedTuple):
+
+@dataclass(frozen=True)
+class TimelineEntry:
     event: int
     at: datetime
     kind: str
-    part: str
-    """`change`, `alert`, `response`, `recovery`, `note` or `fleet`."""
+    part: Category
     actor: str
     text: str
-    figures: dict[str, Any]
+    figures: dict[str, float]
 
 
-class BeforeAfterRun(NamedTuple):
-    workload_class: str
-    when: str
-    """`before` or `after`."""
+@dataclass(frozen=True)
+class ComparableRun:
+    workload_class: Annotated[str, Field(serialization_alias="class")]
+    when: Literal["before", "after"]
     what: str
     figures: dict[str, float]
 
@@ -78,7 +92,7 @@ def _get_nearby_events(incident: Incident) -> QuerySet[Event]:
     return events.exclude(Q(kind__startswith="group.") & ~Q(kind__in=["group.draining", "group.closed"]))
 
 
-def build_timeline(incident: Incident) -> list[TimelineEvent]:
+def build_timeline(incident: Incident) -> list[TimelineEntry]:
     subjects = {family: [incident.pk] for family in ("incident", "response", "recovery")}
     subjects["alert"] = list(incident.alerts.values_list("pk", flat=True))
     restraint_events = selectors.get_events_about(incident.figures["subjects"]).filter(data__incident=incident.pk)
@@ -89,11 +103,11 @@ def build_timeline(incident: Incident) -> list[TimelineEvent]:
         seen[event.kind] += 1
         if seen[event.kind] <= MAX_EVENTS_PER_KIND or event.actor:
             part, text, figures = _get_category(event), _describe_event(event), event.data.get("figures") or {}
-            entries.append(TimelineEvent(event.pk, event.at, event.kind, part, event.actor, text, figures))
+            entries.append(TimelineEntry(event.pk, event.at, event.kind, part, event.actor, text, figures))
     return entries
 
 
-def _get_category(event: Event) -> str:
+def _get_category(event: Event) -> Category:
     family = event.kind.partition(".")[0]
     if event.kind == "incident.noted":
         return "note"
@@ -109,34 +123,15 @@ def _get_category(event: Event) -> str:
 def _describe_event(event: Event) -> str:
     data, (family, _, action) = event.data, event.kind.partition(".")
     subject = f"{family.replace('_', ' ').capitalize()} {event.subject}"
-    match event.kind:
-        case "incident.opened":
-            return f"Opened. {data['summary']}"
-        case "incident.noted":
-            return str(data["note"])
-        case "alert.raised" | "alert.repeated":
-            return f"{subject} {action}, on {data['where']}. {data['summary']} Advised: `{data['command']}`."
-        case "alert.cleared":
-            return f"{subject} cleared."
-        case "host.restrained" | "class.restrained":
-            return f"{subject}: {Level(data['level']).label.lower()}, for incident {data['incident']}."
-        case "host.released" | "class.released":
-            return f"{subject}: no longer held back by incident {data['incident']}."
-        case "response.cancelled_jobs":
-            return f"Cancelled by policy: {data['running']} running and {data['queued']} queued."
-        case "response.host_kept":
-            return (
-                f"Stopping has not helped. {data['host']} stays in rotation, as the last host that can serve a class."
-            )
-        case "recovery.retried":
-            return f"The recovery begins again. {data['why']}"
-        case "recovery.checked":
-            work = "representative job" if data["representative"] else "own jobs"
-            verdict = f"did not pass. {' '.join(data['faults'])}" if data["faults"] else "passed."
-            return f"The {work} of {data['class']} on {data['host']} {verdict}"
     if sentence := _SENTENCES.get(event.kind):
-        values = defaultdict(str, {name: _format_value(value) for name, value in data.items()})
-        return f"{subject} {sentence.format_map(values)}"
+        values = {name: _format_value(value) for name, value in data.items()}
+        return sentence.format_map(defaultdict(str, values, subject=subject))
+    if event.kind in ("host.restrained", "class.restrained"):
+        return f"{subject}: {Level(data['level']).label.lower()}, for incident {data['incident']}."
+    if event.kind == "recovery.checked":
+        work = "representative job" if data["representative"] else "own jobs"
+        verdict = f"did not pass. {' '.join(data['faults'])}" if data["faults"] else "passed."
+        return f"The {work} of {data['class']} on {data['host']} {verdict}"
     if family == "incident":
         return f"{action.capitalize()}. {data['why']}"
     changes = {} if action == "created" else data.get("changes", {})
@@ -182,26 +177,26 @@ def format_figures(figures: Mapping[str, float]) -> str:
     return ", ".join(parts)
 
 
-def get_before_after_runs(incident: Incident) -> list[BeforeAfterRun]:
+def get_before_after_runs(incident: Incident) -> list[ComparableRun]:
     """Return, for each class, the figures of its jobs and measurements from before and after the incident."""
     runs = []
     for workload_class in incident.affected.order_by("name"):
         name = workload_class.name
         before = incident.figures["before"][name]
         if before["jobs"]:
-            runs.append(BeforeAfterRun(name, "before", "its own jobs", before["jobs"]))
+            runs.append(ComparableRun(name, "before", "its own jobs", before["jobs"]))
         passed = incident.rounds.filter(workload_class=workload_class, finished_at__isnull=False, faults=[])
         if last := passed.order_by("pk").last():
             work = "its representative job" if last.jobs else "its own jobs"
-            runs.append(BeforeAfterRun(name, "after", work, last.figures))
+            runs.append(ComparableRun(name, "after", work, last.figures))
         if live_figures := incident.figures.get("after", {}).get(name):
-            runs.append(BeforeAfterRun(name, "after", "its own jobs, while recovering", live_figures))
+            runs.append(ComparableRun(name, "after", "its own jobs, while recovering", live_figures))
         measured = workload_class.measurements.filter(recommended_limit__isnull=False).order_by("pk")
-        after = measured.filter(started_at__gt=incident.opened_at).first()
-        for when, measurement in (("before", measured.filter(pk=before["measurement"]).first()), ("after", after)):
-            if measurement and measurement.recommended_limit:
-                figures: dict[str, float] = {"recommended_limit": measurement.recommended_limit}
-                runs.append(BeforeAfterRun(name, when, str(measurement).lower(), figures))
+        earlier, later = measured.filter(pk=before["measurement"]), measured.filter(started_at__gt=incident.opened_at)
+        for measurements in (earlier, later):
+            if (measurement := measurements.first()) and (limit := measurement.recommended_limit):
+                when: Literal["before", "after"] = "before" if measurements is earlier else "after"
+                runs.append(ComparableRun(name, when, str(measurement).lower(), {"recommended_limit": limit}))
     return sorted(runs, key=lambda run: (run.workload_class, run.when != "before"))
 
 

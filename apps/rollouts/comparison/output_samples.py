@@ -22,7 +22,7 @@ from apps.policies import permissions
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import OPEN_STATES, Comparison, ComparisonFile
-from apps.rollouts.output_diff import OutputFile
+from apps.rollouts.output_diff.samples import OutputFile
 
 MIN_SAMPLES = 4
 SAMPLES_PER_SET = 8
@@ -33,11 +33,8 @@ _DELETE_BATCH_SIZE = 200
 MARKED_SIDE = "marked"
 
 
-def store_file(
-    comparison: Comparison, side: str, sample: int, name: str, file: OutputFile, *, is_shown: bool = False
-) -> None:
-    fields = {"content_type": file.content_type, "bytes": file.size, "is_shown": is_shown}
-    _save(comparison, io.BytesIO(file.data), side=side, sample=sample, name=name, **fields)
+def store_file(comparison: Comparison, file: OutputFile, **fields: object) -> None:
+    _save(comparison, io.BytesIO(file.data), content_type=file.content_type, bytes=file.size, **fields)
 
 
 def _save(comparison: Comparison, stream: IO[bytes], **fields: object) -> None:
@@ -54,7 +51,8 @@ def collect_samples(comparison: Comparison, side: Side, reservation: Reservation
     wanted = max(0, min(1, MIN_SAMPLES - count) if is_large else min(2, 2 * SAMPLES_PER_SET - count))
     jobs = list(reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at"))
     for number, job in enumerate(list(dict.fromkeys(jobs[:1] + jobs[-1:]))[:wanted], count):
-        store_file(comparison, side, number, "", OutputFile("application/json", json.dumps(job.result or {}).encode()))
+        values = OutputFile("application/json", json.dumps(job.result or {}).encode())
+        store_file(comparison, values, side=side, sample=number, name="")
         for artifact in job.artifacts.all():
             fields = {"name": artifact.name, "content_type": artifact.content_type, "bytes": artifact.bytes}
             with artifact_storage.open_file(artifact) as stream:

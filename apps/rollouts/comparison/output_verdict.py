@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from apps.rollouts.comparison.output_samples import MARKED_SIDE, MIN_SAMPLES, SAMPLES_PER_SET, open_file, store_file
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import Comparison
-from apps.rollouts.output_diff import Difference, OutputDiff, OutputFile, OutputSample, compare
+from apps.rollouts.output_diff import compare
+from apps.rollouts.output_diff.samples import Difference, OutputDiff, OutputFile, OutputSample
 
 
 def _load_samples(comparison: Comparison, side: Side) -> list[OutputSample]:
@@ -49,5 +50,5 @@ def compare_outputs(comparison: Comparison, *, is_last: bool) -> list[Difference
     for side, samples, shown in ((Side.BASELINE, baseline, diff.baseline), (Side.CANDIDATE, candidate, diff.candidate)):
         comparison.files.filter(side=side, sample=samples.index(shown)).update(is_shown=True)
     for name, file in diff.marked.items():
-        store_file(comparison, MARKED_SIDE, 0, name, file, is_shown=True)
+        store_file(comparison, file, side=MARKED_SIDE, sample=0, name=name, is_shown=True)
     return diff.differences

@@ -77,7 +77,7 @@ class ReferenceImage:
         self.columns, self.rows = math.ceil(image.width / CELL_SIZE), math.ceil(image.height / CELL_SIZE)
         self.unchanged = ChangedCells(frozenset(), frozenset(), False, _is_blank(image))
         self._blurred = _blur(image)
-        self._landmarks = _landmarks(image)
+        self._landmarks = _find_landmarks(image)
 
     def find_changes(self, image: Image.Image, strictness: int) -> ChangedCells:
         blurred = _blur(image)
@@ -87,7 +87,8 @@ class ReferenceImage:
         return ChangedCells(in_place, anywhere, anywhere != in_place, _is_blank(image))
 
     def _find_vertical_shifts(self, image: Image.Image) -> list[int]:
-        votes = Counter(row - self._landmarks[key] for key, row in _landmarks(image).items() if key in self._landmarks)
+        landmarks = _find_landmarks(image)
+        votes = Counter(row - self._landmarks[key] for key, row in landmarks.items() if key in self._landmarks)
         del votes[0]
         best = votes.most_common(_MAX_SHIFTS)
         return [shift for shift, count in best if count >= max(_MIN_VOTES, best[0][1] / 8)]
@@ -122,7 +123,7 @@ def _is_blank(image: Image.Image) -> bool:
     return bool(high - low <= _TINT_THRESHOLD)  # type: ignore[operator]  # one band gives two numbers
 
 
-def _landmarks(image: Image.Image) -> dict[tuple[int, bytes], int]:
+def _find_landmarks(image: Image.Image) -> dict[tuple[int, bytes], int]:
     """Return the first row at which each coarse three-row pattern occurs, in each of a few vertical bands."""
     first_rows: dict[tuple[int, bytes], int] = {}
     coarse = image.convert("L").resize((_VERTICAL_BANDS * 8, image.height), Image.Resampling.BOX)

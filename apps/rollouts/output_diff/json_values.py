@@ -6,7 +6,7 @@ from typing import Any
 
 from apps.rollouts.output_diff import variation
 from apps.rollouts.output_diff.text import compare_words, count_words
-from apps.rollouts.output_diff.variation import MIN_DIFFERING_RUNS, AspectResult, compare_by_count
+from apps.rollouts.output_diff.variation import MIN_DIFFERING_RUNS, AspectResult, compare_by_count, is_beyond_chance
 
 JsonPath = tuple[str | int | None, ...]
 _MAX_CHILDREN = 1000
@@ -15,23 +15,21 @@ _MAX_CHILDREN = 1000
 def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[AspectResult]:
     types = {_get_json_type(value) for value in baseline}
     retyped = [len(types) == 1 and _get_json_type(value) not in types for value in candidate]
-    findings = [compare_by_count("type", retyped, "Of another type")]
+    results = [compare_by_count("type", retyped, "Of another type")]
     if all(_is_equal(baseline[0], value) for value in baseline):
         changed = [not _is_equal(baseline[0], value) for value in candidate]
-        return [*findings, compare_by_count("value", changed, "Constant in baseline runs, and different")]
+        return [*results, compare_by_count("value", changed, "Constant in baseline runs, and different")]
     emptied = [_is_empty(value) for value in candidate]
     if all(map(_has_content, baseline)) and sum(emptied) >= MIN_DIFFERING_RUNS:
-        return [*findings, compare_by_count("value", emptied, "Never empty in baseline runs, and empty")]
+        return [*results, compare_by_count("value", emptied, "Never empty in baseline runs, and empty")]
     if all(isinstance(value, str) for value in (*baseline, *candidate)):
-        return [*findings, compare_words(list(map(count_words, baseline)), list(map(count_words, candidate)))]
+        return [*results, compare_words(list(map(count_words, baseline)), list(map(count_words, candidate)))]
     if types not in ({list}, {dict}):
-        return [*findings, AspectResult("value", False, "Nothing can be told: it varies between baseline runs.")]
+        return [*results, AspectResult("value", False, "Nothing can be told: it varies between baseline runs.")]
     faults = [_find_differing_paths(baseline, value) for value in candidate]
     summary = f"It varies between baseline runs; constant parts that differ: {max(map(len, faults)):,}."
-    differs = variation.is_beyond_chance(
-        faults, variation.count_leave_one_out_faults(baseline, _find_differing_paths), 0
-    )
-    return [*findings, AspectResult("value", differs, summary, [bool(fault) for fault in faults])]
+    differs = is_beyond_chance(faults, variation.count_leave_one_out_faults(baseline, _find_differing_paths), 0)
+    return [*results, AspectResult("value", differs, summary, [bool(fault) for fault in faults])]
 
 
 def _is_empty(value: Any) -> bool:

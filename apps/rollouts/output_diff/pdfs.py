@@ -25,7 +25,8 @@ class _OperatorLimitError(BaseException):
 @dataclass
 class PdfSummary:
     pages: int
-    paper: tuple[float, float] = (0, 0)
+    width: float
+    height: float
     words: Counter[str] = field(default_factory=Counter)
     fonts: set[str] = field(default_factory=set)
     images: int = 0
@@ -39,7 +40,7 @@ class PdfSummary:
 def read_pdf(data: bytes) -> PdfSummary | None:
     try:
         pages = PdfReader(io.BytesIO(data)).pages
-        pdf = PdfSummary(len(pages), (float(pages[0].mediabox.width), float(pages[0].mediabox.height)))
+        pdf = PdfSummary(len(pages), float(pages[0].mediabox.width), float(pages[0].mediabox.height))
         seen: set[int] = set()
         for page in pages[:_MAX_PAGES]:
             _read_resources(pdf, page, seen)
@@ -54,13 +55,13 @@ def read_pdf(data: bytes) -> PdfSummary | None:
 
 
 def _read_words(pdf: PdfSummary, page: PageObject) -> None:
-    def spend(*_: Any) -> None:
+    def count_operator(*_: Any) -> None:
         pdf.operators += 1
         if pdf.operators > _MAX_OPERATORS:
             raise _OperatorLimitError
 
     with suppress(_OperatorLimitError):
-        pdf.words += count_words(page.extract_text(visitor_operand_before=spend))
+        pdf.words += count_words(page.extract_text(visitor_operand_before=count_operator))
 
 
 def _take_unseen_objects(resources: Any, kind: str, seen: set[int]) -> list[Any]:
@@ -94,24 +95,19 @@ def compare_pdfs(baseline: Sequence[PdfSummary], candidate: Sequence[PdfSummary]
     note = " (only the start of a long PDF is read)" if any(pdf.is_partial for pdf in (*baseline, *candidate)) else ""
     # Text of varying length may spill onto another page in only the candidate's runs.
     spill = len({pdf.words.total() for pdf in baseline}) > 1
-    papers = (
-        find_outliers([pdf.paper[side] for pdf in baseline], [pdf.paper[side] for pdf in candidate], 2)
-        for side in (0, 1)
-    )
+    resized = map(max, find_outliers(*both("width"), 2), find_outliers(*both("height"), 2))
     fonts = set.intersection(*(pdf.fonts for pdf in baseline))
     # An image that fails to load is replaced by an icon, so the number of images alone would not show it.
     before, after = both("image_pixels")
     images = map(max, find_outliers(*both("images"), 0), find_outliers(before, after, 0.2 * min(before)))
+    least_drawing = min(pdf.drawing for pdf in baseline)
+    drawing = [min(pdf.drawing, least_drawing) for pdf in candidate]  # more drawing is not a fault
+    lost_drawing = find_outliers([pdf.drawing for pdf in baseline], drawing, 0.6 * least_drawing)
     return [
         compare_numbers("pages", "Pages", *both("pages"), spill),
-        compare_by_count("dimensions", list(map(max, *papers)), "The paper has another size"),
+        compare_by_count("dimensions", list(resized), "The paper has another size"),
         compare_words(*both("words"), note),
         compare_by_count("fonts", [not fonts <= pdf.fonts for pdf in candidate], "A font is lost"),
         compare_by_count("images", list(images), "An image is lost, added or replaced"),
-        compare_by_count("drawing", _find_shrunken(*both("drawing"), 0.6), "Most of the drawing is lost"),
+        compare_by_count("drawing", lost_drawing, "Most of the drawing is lost"),
     ]
-
-
-def _find_shrunken(baseline: Sequence[int], candidate: Sequence[int], share: float) -> list[bool]:
-    least = min(baseline)
-    return find_outliers(baseline, [min(amount, least) for amount in candidate], share * least)

@@ -32,7 +32,8 @@ def compare_words(baseline: Sequence[Counter[str]], candidate: Sequence[Counter[
     if varying and not constant:
         return AspectResult("text", False, f"Nothing can be told: every word varies between baseline runs{note}.")
     totals = [run.total() for run in baseline]
-    floor = 3 * (max(totals) - min(totals)) + _COMMON_WORDS * any(not _DIGIT.search(word) for word in varying)
+    has_varying_prose = any(not _DIGIT.search(word) for word in varying)
+    floor = 3 * (max(totals) - min(totals)) + (_COMMON_WORDS if has_varying_prose else 0)
     faults = [find_missing_words(baseline, run) for run in candidate]
     if all(run == baseline[0] for run in baseline):
         faults = [fault | set(run - baseline[0]) for fault, run in zip(faults, candidate, strict=True)]

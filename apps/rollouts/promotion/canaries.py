@@ -1,6 +1,5 @@
 """Start and stop canaries, which run a few groups on a candidate release beside the active one."""
 
-import math
 from dataclasses import asdict, replace
 
 from django.contrib.auth.models import User
@@ -18,7 +17,7 @@ from apps.core.events import event_log
 from apps.core.states import Mode
 from apps.fleet.models import Host
 from apps.policies import audit, permissions
-from apps.policies.models import Release
+from apps.policies.models import Release, ReleaseState
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.evidence import Threshold
 from apps.rollouts.models import CANARY, Canary, CanaryState, Comparison, ComparisonState
@@ -34,7 +33,7 @@ def get_running() -> QuerySet[Canary]:
 
 def validate_threshold(threshold: Threshold) -> None:
     for name, most in (("failure_rise", 0.5), ("slowdown", 10)):
-        if not (math.isfinite(value := getattr(threshold, name)) and 0 < value <= most):
+        if not 0 < getattr(threshold, name) <= most:  # NaN fails this too
             raise Invalid(f"Must be above 0 and at most {most:g}.", name)
 
 
@@ -71,10 +70,9 @@ def _choose_hosts(checklist: Checklist, groups: int | None) -> list[Host]:
 def end_stale_limits(actor: User, checklist: Checklist) -> None:
     """End limits above the provisional one whose measurement is stale. Live jobs justify only the provisional limit."""
     scope, release = checklist.scope, checklist.release
+    limits = limit_services.get_limits_in_force().filter(**scope.lookup, release=release)
     for host in checklist.hosts:
-        higher = limit_services.get_limits_in_force().filter(
-            **scope.lookup, release=release, shape=host.shape, per_host__gt=host.provisional_limit
-        )
+        higher = limits.filter(shape=host.shape, per_host__gt=host.provisional_limit)
         if (limit := higher.first()) and conditions.find_changes(limit.request.measurement):
             higher.update(ended_at=Now())
             data = {"limit": limit.pk, "region": scope.region.name, "release": release.name}
@@ -121,7 +119,7 @@ def start(
         conditions=conditions.get_current_conditions(scope.workload_class, scope.region),
     )
     canary.hosts.set(chosen)
-    active_release.mark_canary_started(scope, release, [host.pk for host in chosen])
+    active_release.set_canary_state(scope, release, ReleaseState.CANARY, [host.pk for host in chosen])
     data = {"hosts": [host.name for host in chosen], "for_evidence": for_evidence, **canary.event_data}
     event_log.record("canary.running", canary.pk, actor=actor, wake=True, **data)
     canary.refresh_from_db()
@@ -131,12 +129,12 @@ def start(
 def end(canary: Canary, to: CanaryState, why: str, actor: User | None) -> bool:
     """End a canary, letting its groups finish their jobs. The caller holds the policy lock."""
     figures = canary_metrics.get_figures(canary)
-    if to == CanaryState.STOPPED and figures.crossed:  # or an early stop would keep its evidence valid
+    if to == CanaryState.STOPPED and figures.crossed:  # otherwise stopping it early would keep its evidence valid
         to, why = CanaryState.ROLLED_BACK, figures.crossed
     fields = {"why": why, "figures": figures.model_dump(mode="json"), "finished_at": Now()}
     if ended := CANARY.move(canary, to, fields=fields, actor=actor, wake=True, why=why, **canary.event_data):
-        scope = ClassRegion.from_row(canary)
-        active_release.mark_canary_ended(scope, canary.release, has_failed=to == CanaryState.ROLLED_BACK)
+        state = ReleaseState.ROLLED_BACK if to == CanaryState.ROLLED_BACK else ReleaseState.CANDIDATE
+        active_release.set_canary_state(ClassRegion.from_row(canary), canary.release, state)
     canary.refresh_from_db()
     return ended
 

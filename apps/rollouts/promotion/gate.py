@@ -40,6 +40,10 @@ class Status(State):
     BLOCKED = "blocked", Colour.DANGER, "Blocked"
 
 
+REFUSALS = {Status.BLOCKED: GateBlocked, Status.STALE: EvidenceStale, Status.MISSING: EvidenceMissing}
+"""The errors that the gate raises, the most severe first."""
+
+
 class Fix(State):
     ADD = "add", Colour.INFO, "Give a host the release"
     COMPARE = "compare", Colour.INFO, "Compare"
@@ -78,9 +82,9 @@ class Checklist:
         return [item for item in self.items if item.status != Status.MET]
 
     def get_refusal(self) -> Refusal | None:
-        """Return the error to raise, if any. A regression outranks stale evidence, which outranks missing evidence."""
-        kinds = {Status.BLOCKED: GateBlocked, Status.STALE: EvidenceStale, Status.MISSING: EvidenceMissing}
-        kind = next((kind for status, kind in kinds.items() if any(item.status == status for item in self.unmet)), None)
+        """Return the most severe error that applies, if any."""
+        statuses = {item.status for item in self.unmet}
+        kind = next((kind for status, kind in REFUSALS.items() if status in statuses), None)
         return kind and kind(f"For {self.scope}: {' '.join(item.message for item in self.unmet)}")
 
 

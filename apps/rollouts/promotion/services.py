@@ -11,15 +11,7 @@ from apps.capacity.limits import services as limit_services
 from apps.core import approval_requests
 from apps.core.auth import accounts
 from apps.core.db import advisory_locks
-from apps.core.errors import (
-    ConfirmationRequired,
-    Conflict,
-    EvidenceMissing,
-    EvidenceStale,
-    GateBlocked,
-    Invalid,
-    Refusal,
-)
+from apps.core.errors import ConfirmationRequired, Conflict, EvidenceMissing, EvidenceStale, Invalid, Refusal
 from apps.fleet import hosts
 from apps.policies import audit, profile_approvals
 from apps.policies.models import ProfileApproval, Region, Release, WorkloadClass
@@ -33,7 +25,7 @@ from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
 
 T = TypeVar("T")
-_REFUSALS_BY_SEVERITY = (GateBlocked, EvidenceStale, EvidenceMissing, Refusal)
+_REFUSALS_BY_SEVERITY = (*gate.REFUSALS.values(), Refusal)
 
 
 @dataclass

@@ -81,13 +81,9 @@ def _set_state(scope: ClassRegion, release: Release, state: ReleaseState, hosts:
     ClassRelease.objects.update_or_create(**scope.lookup, release=release, defaults=values)
 
 
-def mark_canary_started(scope: ClassRegion, release: Release, hosts: Sequence[int]) -> None:
-    _set_state(scope, release, ReleaseState.CANARY, hosts)
-    _update_overall_states([release])
-
-
-def mark_canary_ended(scope: ClassRegion, release: Release, *, has_failed: bool) -> None:
-    _set_state(scope, release, ReleaseState.ROLLED_BACK if has_failed else ReleaseState.CANDIDATE)
+def set_canary_state(scope: ClassRegion, release: Release, state: ReleaseState, hosts: Sequence[int] = ()) -> None:
+    """Record the release's state for a class when its canary starts or ends."""
+    _set_state(scope, release, state, hosts)
     _update_overall_states([release])
 
 

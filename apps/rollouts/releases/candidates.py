@@ -37,22 +37,18 @@ def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()
     if not Release.objects.exists():
         raise Conflict("There is no active release to be a candidate beside. Start a host first.")
     build = browser_builds.store_build(browser_builds.resolve_browser(browser, "BROWSER_PATH"))
-    return _get_or_create_release(actor, name, build, launch_options)
-
-
-@transaction.atomic
-def _get_or_create_release(actor: User, name: str, build: browser_builds.Build, launch_options: list[str]) -> Release:
-    advisory_locks.acquire("policy")
     defaults = {"digest": build.digest, "version": build.version, "options": launch_options}
     defaults |= {"os_image": inventory.get_os_image(), "state": ReleaseState.CANDIDATE}
-    release, is_new = Release.objects.get_or_create(name=name, defaults=defaults)
-    if (release.digest, release.options) != (build.digest, launch_options):
-        raise Conflict(
-            f"The release “{name}” is another build, or has other options, and never changes. Choose another name."
-        )
-    if is_new:
-        audit.log("release.candidate", name, actor, version=build.version, digest=build.digest)
-    event_log.notify_hosts("release.kept", name)
+    with transaction.atomic():
+        advisory_locks.acquire("policy")
+        release, is_new = Release.objects.get_or_create(name=name, defaults=defaults)
+        if (release.digest, release.options) != (build.digest, launch_options):
+            raise Conflict(
+                f"The release “{name}” is another build, or has other options, and never changes. Choose another name."
+            )
+        if is_new:
+            audit.log("release.candidate", name, actor, version=build.version, digest=build.digest)
+        event_log.notify_hosts("release.kept", name)
     return release
 
 

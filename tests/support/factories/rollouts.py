@@ -17,7 +17,7 @@ from apps.policies.models import ClassRoute
 from apps.rollouts.comparison import output_samples, output_verdict, verdicts
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.evidence import Block, Side, Verdict
-from apps.rollouts.output_diff import Difference
+from apps.rollouts.output_diff.samples import Difference
 from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.releases import active_release
 from apps.runner.agent import reconciliation

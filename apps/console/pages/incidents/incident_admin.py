@@ -21,7 +21,7 @@ from apps.incidents import services as incident_services
 from apps.incidents.models import Alert, Cause, Incident, IncidentState
 from apps.incidents.response import timeline
 from apps.incidents.response import transitions as incident_transitions
-from apps.incidents.response.recovery import CheckResult
+from apps.incidents.response.recovery import RecoveryCheck
 from apps.incidents.sections import export_markdown
 from apps.jobs import controls
 from apps.policies.models import WorkloadClass
@@ -68,7 +68,7 @@ def _get_next_step(user: User, incident: Incident) -> tuple[str, list[Button]]:
     return f"{advice} That is for {who_may}.", []
 
 
-def _checklist_table(checks: Sequence[CheckResult]) -> Table:
+def _checklist_table(checks: Sequence[RecoveryCheck]) -> Table:
     marks = {True: cells.label("Passed", Colour.SUCCESS), False: cells.label("Not yet", Colour.WARNING)}
     rows = [
         Row(index, [_CHECK_LABELS[check.name], marks[check.is_met], cells.wrapped(cells.code_spans(check.detail))])

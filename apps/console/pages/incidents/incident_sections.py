@@ -17,7 +17,7 @@ from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Cause, Incident, IncidentState
 from apps.incidents.response import selectors as incident_selectors
 from apps.incidents.response import timeline
-from apps.incidents.response.timeline import TimelineEvent
+from apps.incidents.response.timeline import TimelineEntry
 
 _STATE_BY_EVENT = {
     "incident.opened": IncidentState.CONTAINING,
@@ -30,7 +30,7 @@ _ENTRIES_BEFORE_OPENING = 5
 
 class Stage(NamedTuple):
     state: IncidentState
-    entry: TimelineEvent | None
+    entry: TimelineEntry | None
     """None if the stage has not been reached."""
 
 
@@ -63,14 +63,14 @@ class IncidentTimeline(Section):
     max_note_length = MAX_COMMENT_LENGTH
 
 
-def get_stages(incident: Incident, entries: Sequence[TimelineEvent]) -> list[Stage]:
+def get_stages(incident: Incident, entries: Sequence[TimelineEntry]) -> list[Stage]:
     state = IncidentState(incident.state)
     ahead = _USUAL_STATES[_USUAL_STATES.index(state) + 1 if state in _USUAL_STATES else 1 :]
     reached = [Stage(_STATE_BY_EVENT[entry.kind], entry) for entry in entries if entry.kind in _STATE_BY_EVENT]
     return reached + [Stage(later, None) for later in ahead]
 
 
-def build_timeline(incident: Incident, entries: Sequence[TimelineEvent], *, can_note: bool) -> IncidentTimeline:
+def build_timeline(incident: Incident, entries: Sequence[TimelineEntry], *, can_note: bool) -> IncidentTimeline:
     entered = [entry for entry in entries if entry.kind in _STATE_BY_EVENT]
     numbers = {entry.event: str(number) for number, entry in enumerate(entered, 1)}
     opening = entries.index(entered[0]) if entered else 0
@@ -81,7 +81,7 @@ def build_timeline(incident: Incident, entries: Sequence[TimelineEvent], *, can_
     return IncidentTimeline("Timeline", earlier, rest, charts, about, note_url)
 
 
-def _render_entries(entries: Sequence[TimelineEvent], numbers: dict[int, str]) -> Iterator[str]:
+def _render_entries(entries: Sequence[TimelineEntry], numbers: dict[int, str]) -> Iterator[str]:
     day = None
     for entry in entries:
         # Backticks in a user's own text are not markup.

@@ -19,7 +19,7 @@ from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import output_samples
 from apps.rollouts.evidence import Side
 from apps.rollouts.models import Comparison, ComparisonFile
-from apps.rollouts.output_diff import Difference
+from apps.rollouts.output_diff.samples import Difference
 
 _MAX_ROWS = 100
 

@@ -24,5 +24,5 @@ class Command(ReportCommand):
     def act(self, actor: User, **options: Any) -> None:
         permissions.require_role(actor)
         workload_class = get_by_name(WorkloadClass.objects.all(), options["name"])
-        document = schemas.build_diagnosis_report(get_diagnosis(workload_class))
+        document = schemas.Why.model_validate(get_diagnosis(workload_class))
         self.print_report(document.as_dict(), sections.format_diagnosis(document))

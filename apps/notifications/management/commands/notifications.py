@@ -82,7 +82,7 @@ class Command(ActingCommand):
             states = deliveries.count_by_state(subscription.receiver)
             failure = subscription_health.find_failure(subscription)
             flags = {"enabled": subscription.enabled, "failing": failure is not None, "set_aside": is_aside}
-            details = incident_schemas.build_subscription_failure(failure).as_dict() if failure else None
+            details = incident_schemas.SubscriptionFailure.model_validate(failure).as_dict() if failure else None
             results.append({"name": subscription.name, **flags, "failure": details, **states})
             labels = {"disabled": not subscription.enabled, "failing": failure, "set aside": is_aside}
             how = ", ".join([subscription.channel, *(label for label, applies in labels.items() if applies)])

@@ -5,8 +5,8 @@ from importlib.resources import files
 
 import pytest
 
-from apps.rollouts.output_diff import OutputFile, OutputSample
 from apps.rollouts.output_diff.compare import compare_samples
+from apps.rollouts.output_diff.samples import OutputFile, OutputSample
 from tests.apps.browser.support import BLUE, build_spec, evaluate, image_reply, output, result, run_spec
 from tests.support.servers.sites import Reply, Site
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
@@ -133,7 +134,7 @@ def test_it_holds_no_page_data_and_outlives_retention(story):
     assert min(point["memory_share"] for point in series["host one"]) == 0.08
 
     before = (
-        [entry._replace(at=None) for entry in timeline.build_timeline(incident)],
+        [replace(entry, at=None) for entry in timeline.build_timeline(incident)],
         timeline.get_before_after_runs(incident),
     )
     move_time_back(400 * 86_400)
@@ -145,7 +146,7 @@ def test_it_holds_no_page_data_and_outlives_retention(story):
     assert (JobInput.objects.count(), Reading.objects.filter(scope="class").count()) == (0, 0)
     incident.refresh_from_db()
     assert (
-        [entry._replace(at=None) for entry in timeline.build_timeline(incident)],
+        [replace(entry, at=None) for entry in timeline.build_timeline(incident)],
         timeline.get_before_after_runs(incident),
     ) == before
     assert incident_selectors.get_chart_series(FleetSnapshot(clock.now()), incident) == series

@@ -9,7 +9,7 @@ import pytest
 
 from apps.rollouts.comparison import confidence_intervals, verdicts
 from apps.rollouts.evidence import Findings, Side, Tolerances
-from apps.rollouts.output_diff import Difference
+from apps.rollouts.output_diff.samples import Difference
 from tests.support.factories.rollouts import blocks
 
 TOLERANCES = Tolerances(throughput=0.1, p95=0.2, memory=0.15, completion=0.02)

@@ -12,8 +12,8 @@ from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from apps.rollouts.comparison.output_verdict import compare_with_confirmation
-from apps.rollouts.output_diff import OutputFile, OutputSample
 from apps.rollouts.output_diff.compare import compare_samples
+from apps.rollouts.output_diff.samples import OutputFile, OutputSample
 
 NOISES = ["clock", "id", "line", "lines", "carousel", "spinner"]
 FAULTS = ["font", "image", "tofu", "button", "sideways", "cut", "blank"]
