@@ -1,12 +1,10 @@
-"""Find the passwords, tokens and single sign-on access that expire soon or have expired.
-
-Reminders, the readiness checklist and the overview all use this list.
-"""
+"""Find the passwords, tokens and single sign-on access that expire soon or have expired."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import groupby
 
 from django.contrib.auth.models import User
 from django.db.models import DurationField, Exists, ExpressionWrapper, F, OuterRef, Q, QuerySet, Value
@@ -145,11 +143,8 @@ def _describe_affected_work(users: list[User]) -> dict[int, list[str]]:
         ("Classes in which their scheduled jobs fail", _get_scheduled_job_classes(users)),
         ("Classes left without an active owner", classes.values_list("owner", "name")),
     ):
-        names_by_user = defaultdict(list)
-        for user_id, name in sorted(rows):
-            names_by_user[user_id].append(name)
-        for user_id, names in names_by_user.items():
-            work[user_id].append(f"{what}: {join_truncated(names)}.")
+        for user_id, user_rows in groupby(sorted(rows), key=lambda row: row[0]):
+            work[user_id].append(f"{what}: {join_truncated([name for _, name in user_rows])}.")
     return work
 
 

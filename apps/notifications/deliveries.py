@@ -91,7 +91,6 @@ def send_test(actor: User, subscription: Subscription) -> Delivery:
 
 
 def _get_resendable(actor: User) -> QuerySet[Delivery]:
-    """Return the deliveries that the user may resend."""
     permissions.require_role(actor)
     if permissions.can_operate(actor):
         return Delivery.objects.all()

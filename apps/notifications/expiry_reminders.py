@@ -62,12 +62,10 @@ def _get_or_log_warning(expiry: Expiry, now: datetime) -> Event:
     logged = Event.objects.filter(kind=expiry.event, subject=expiry.subject, at__gte=due_since)
     advisory_locks.acquire("reminders")
     if not logged.exists():
-        expires_at = expiry.expires_at.isoformat()
-        event_log.record(
-            expiry.event, expiry.subject, expires_at=expires_at, summary=expiry.summary, advice=expiry.advice
-        )
+        expires_at, summary, advice = expiry.expires_at.isoformat(), expiry.summary, expiry.advice
+        event_log.record(expiry.event, expiry.subject, expires_at=expires_at, summary=summary, advice=advice)
         if expiry.stops_work:
-            logger.warning("%s %s", expiry.summary, expiry.advice)
+            logger.warning("%s %s", summary, advice)
     return logged.latest("pk")
 
 

@@ -5,9 +5,10 @@ successful delivery clears it. Callers of the functions that write hold `backlog
 """
 
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.conf import settings
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce, Now
 
 from apps.core.encryption import CannotDecrypt
@@ -82,9 +83,8 @@ def find_failing_subscriptions() -> list[FailingSubscription]:
 
 def record_failure(receiver_id: int, reason: FailureReason, error: str = "") -> None:
     """Mark the receiver as failing. Without an error, the last one is kept."""
-    Receiver.objects.filter(pk=receiver_id).update(
-        failing_since=Coalesce("failing_since", Now()), failure_reason=reason, **{"last_error": error} if error else {}
-    )
+    since, last_error = Coalesce("failing_since", Now()), error or F("last_error")
+    Receiver.objects.filter(pk=receiver_id).update(failing_since=since, failure_reason=reason, last_error=last_error)
     announce_changes(receiver_id)
 
 
@@ -101,10 +101,8 @@ def announce_changes(receiver_id: int | None = None) -> None:
         receiver, failure = subscription.receiver, find_failure(subscription)
         if failure and not receiver.failure_announced and not _is_rate_limited(subscription):
             # Without the error, which may name the receiver's host.
-            summary, classes = f"{FailureReason(failure.reason).label}.", subscription.class_names
-            event_log.record(
-                event_types.FAILING, subscription.name, reason=failure.reason, summary=summary, classes=classes
-            )
+            data: dict[str, Any] = {"reason": failure.reason, "summary": f"{FailureReason(failure.reason).label}."}
+            event_log.record(event_types.FAILING, subscription.name, **data, classes=subscription.class_names)
         elif not failure and receiver.failure_announced and not _has_stuck_delivery(receiver):
             event_log.record(event_types.RECOVERED, subscription.name, classes=subscription.class_names)
         else:
@@ -113,10 +111,8 @@ def announce_changes(receiver_id: int | None = None) -> None:
 
 
 def _is_rate_limited(subscription: Subscription) -> bool:
-    recent = Event.objects.filter(
-        kind=event_types.FAILING, subject=subscription.name, at__gt=Now() - timedelta(hours=1)
-    )
-    return recent.count() >= MAX_ANNOUNCEMENTS_PER_HOUR
+    announced = Event.objects.filter(kind=event_types.FAILING, subject=subscription.name)
+    return announced.filter(at__gt=Now() - timedelta(hours=1)).count() >= MAX_ANNOUNCEMENTS_PER_HOUR
 
 
 def _has_stuck_delivery(receiver: Receiver) -> bool:

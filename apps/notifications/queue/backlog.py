@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -40,7 +39,6 @@ def get_waiting() -> QuerySet[Delivery]:
 
 
 def count_by_receiver(is_urgent: bool) -> dict[int, int]:
-    """Return the number of waiting deliveries by receiver id."""
     return dict(get_waiting().filter(is_urgent=is_urgent).values_list("receiver").annotate(size=Count("*")))
 
 
@@ -63,9 +61,8 @@ def trim(is_urgent: bool) -> None:
 
 def give_up(deliveries: QuerySet[Delivery], reason: Reason, error: str = "") -> None:
     """Mark the waiting deliveries as given up, and record the failure. The caller holds the lock."""
-    doomed = deliveries.filter(state=DeliveryState.WAITING)
     by_receiver = defaultdict(list)
-    for receiver_id, pk in doomed.values_list("receiver", "pk"):
+    for receiver_id, pk in deliveries.filter(state=DeliveryState.WAITING).values_list("receiver", "pk"):
         by_receiver[receiver_id].append(pk)
     counts: Counter[str] = Counter()
     for receiver in Receiver.objects.filter(pk__in=by_receiver).select_related("subscription"):
@@ -111,8 +108,7 @@ def delete_old_deliveries() -> bool:
     return _BATCH_SIZE in removed
 
 
-@dataclass(frozen=True)
-class BacklogStats:
+class BacklogStats(NamedTuple):
     by_state: dict[str, int]
     """The number of stored deliveries in each state."""
     oldest_due_s: float

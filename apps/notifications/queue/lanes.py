@@ -111,17 +111,17 @@ def _record_under_lock(send: LeasedDelivery, outcome: SendOutcome) -> None:
         elif is_failing or delivery.kind == event_types.TEST:
             subscription_health.record_failure(delivery.receiver_id, FailureReason.RETRYING, outcome.error)
 
-    receiver = Receiver.objects.filter(pk=delivery.receiver_id)
-    if outcome.is_receiver_failure:
-        _record_receiver_failure(receiver.first(), outcome, is_first_attempt=delivery.attempts == 1)
-    elif outcome.result != SendResult.DENIED:
-        _record_receiver_response(receiver.filter(is_answering=False).first())
-
-
-def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *, is_first_attempt: bool) -> None:
-    """Count a failure against the receiver, and set it aside if needed. A failed retry counts only if it hung."""
-    if receiver is None:
+    receiver = Receiver.objects.filter(pk=delivery.receiver_id).first()
+    if receiver is None or outcome.result == SendResult.DENIED:
         return
+    if outcome.is_receiver_failure:
+        _record_receiver_failure(receiver, outcome, is_first_attempt=delivery.attempts == 1)
+    elif not receiver.is_answering:
+        _record_receiver_response(receiver)
+
+
+def _record_receiver_failure(receiver: Receiver, outcome: SendOutcome, *, is_first_attempt: bool) -> None:
+    """Count a failure against the receiver, and set it aside if needed. A failed retry counts only if it hung."""
     failures = retries.count_failures(outcome, receiver.failures, is_first_attempt=is_first_attempt)
     until = Greatest("aside_until", Now() + timedelta(seconds=retries.compute_set_aside_s(outcome, failures)))
     Receiver.objects.filter(pk=receiver.pk).update(is_answering=False, failures=failures, aside_until=until)
@@ -131,10 +131,8 @@ def _record_receiver_failure(receiver: Receiver | None, outcome: SendOutcome, *,
         subscription_health.record_failure(receiver.pk, FailureReason.RETRYING, outcome.error)
 
 
-def _record_receiver_response(receiver: Receiver | None) -> None:
+def _record_receiver_response(receiver: Receiver) -> None:
     """Reset the receiver's failures. Keep `aside_until`, which another lane may just have set from `Retry-After`."""
-    if receiver is None:
-        return
     Receiver.objects.filter(pk=receiver.pk).update(is_answering=True, failures=0)
     if receiver.subscription and receiver.failures >= retries.SET_ASIDE_AFTER:
         event_log.record("subscription.answering", receiver.subscription.name)

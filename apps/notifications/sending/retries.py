@@ -89,12 +89,13 @@ def compute_backoff_s(outcome: SendOutcome, attempts: int) -> float:
     return max(outcome.retry_after_s, min(MAX_BACKOFF_S, 1 << min(attempts - 1, 20)))
 
 
-def count_failures(outcome: SendOutcome, failures: int, *, is_first_attempt: bool = True) -> int:
+def count_failures(outcome: SendOutcome, failures: int, *, is_first_attempt: bool) -> int:
     if outcome.result == SendResult.HUNG:
         return max(failures + 1, _FAILURES_PER_TIMEOUT)
-    return failures + is_first_attempt
+    return failures + 1 if is_first_attempt else failures
 
 
 def compute_set_aside_s(outcome: SendOutcome, failures: int) -> float:
     """Return how long to send nothing at all to the receiver."""
-    return max(outcome.retry_after_s, min(MAX_SET_ASIDE_S, 1 << min(failures, 20)) * (failures >= SET_ASIDE_AFTER))
+    backoff_s = min(MAX_SET_ASIDE_S, 1 << min(failures, 20)) if failures >= SET_ASIDE_AFTER else 0
+    return max(outcome.retry_after_s, backoff_s)

@@ -98,12 +98,8 @@ def replace_secret(owner: SecretOwner, secret: str) -> None:
     owner.save(update_fields=[column])
 
 
-def get_expired_secrets() -> QuerySet[PreviousSecret]:
-    return PreviousSecret.objects.filter(expires_at__lte=Now())
-
-
 def delete_expired_secrets() -> None:
-    get_expired_secrets().delete()
+    PreviousSecret.objects.filter(expires_at__lte=Now()).delete()
 
 
 @transaction.atomic
@@ -127,7 +123,6 @@ def get_subscription_secret(
 
 
 def get_or_create_submitter_secret(user_id: int) -> SubmitterSecret:
-    """Return the user's row, which is created when it is first needed."""
     if (row := SubmitterSecret.objects.filter(user=user_id).first()) is None:
         with transaction.atomic():
             _lock_for_encryption()
@@ -138,7 +133,7 @@ def get_or_create_submitter_secret(user_id: int) -> SubmitterSecret:
 
 @transaction.atomic
 def get_own_secret(actor: User, *, replace: bool = False, revoke_previous: bool = False) -> SigningSecret:
-    """Return the secret for the webhooks of the user's own jobs. The options are those of `of_subscription`."""
+    """Return the secret for the webhooks of the user's own jobs. See `get_subscription_secret` for the options."""
     permissions.require_role(actor)
     if replace or revoke_previous:
         _lock_for_encryption()

@@ -13,6 +13,7 @@ from apps.core.db.name_lookup import get_by_name
 from apps.core.db.outages import OutageLog
 from apps.core.errors import Invalid, NotFound, Unavailable
 from apps.core.management.base import ActingCommand
+from apps.core.rendering.formats import format_utc
 from apps.incidents import schemas as incident_schemas
 from apps.notifications import deliveries, event_types, subscription_health
 from apps.notifications.models import Delivery, DeliveryState, Reason, Subscription
@@ -105,7 +106,8 @@ class Command(ActingCommand):
             results.append(facts | {"receiver": to, "error": error})
             how = f"given up, {delivery.reason}" if delivery.reason else f"waiting after attempt {delivery.attempts}"
             lines.append(f"{delivery.pk}  {delivery.kind} {delivery.subject} to {to}: {how}. {error}".strip())
-        lines += [f"And {total - _MAX_LISTED} older."] * (total > _MAX_LISTED)
+        if total > _MAX_LISTED:
+            lines.append(f"And {total - _MAX_LISTED} older.")
         return {"total": total, "results": results}, lines or ["No delivery is failing, or was given up."]
 
     def _resend(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -116,7 +118,7 @@ class Command(ActingCommand):
             resent, left = deliveries.resend(actor, *ids), 0
         else:
             resent, left = deliveries.resend_all(actor, None if name is None else _get_subscription(name), why)
-        rest = [f"Left, since the backlog is full or the subscription is disabled: {left}."] * bool(left)
+        rest = [f"Left, since the backlog is full or the subscription is disabled: {left}."] if left else []
         return {"resent": resent, "left": left}, [f"Queued again: {resent}.", *rest]
 
     def _test(self, actor: User, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -136,6 +138,6 @@ class Command(ActingCommand):
         else:
             secret, expires_at = signing.get_subscription_secret(actor, _get_subscription(options["name"]), **changes)
         if expires_at:
-            note = f"The previous secret also signs until {expires_at:%Y-%m-%d %H:%M} UTC."
+            note = f"The previous secret also signs until {format_utc(expires_at)}."
             self.stderr.write(f"{note} --revoke-previous ends that now.", style_func=str)
         return {"secret": secret, "previous_expires_at": expires_at and expires_at.isoformat()}, [secret]
