@@ -26,20 +26,13 @@ class ConditionChange(NamedTuple):
 class TrialEvidence(Protocol):
     """A measurement or a comparison."""
 
-    @property
-    def workload_class(self) -> WorkloadClass: ...
-    @property
-    def region(self) -> Region: ...
-    @property
-    def release(self) -> Release: ...
-    @property
-    def shape(self) -> str: ...
-    @property
-    def os_image(self) -> str: ...
-    @property
-    def conditions(self) -> Any: ...
-    @property
-    def finished_at(self) -> datetime | None: ...
+    workload_class: WorkloadClass
+    region: Region
+    release: Release
+    shape: str
+    os_image: str
+    conditions: Any
+    finished_at: datetime | None
 
 
 def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dict[str, dict[str, str]]:
@@ -90,13 +83,13 @@ def get_hosts_in_use(workload_class: WorkloadClass, region: Region) -> list[host
 
 def _find_fleet_changes(evidence: TrialEvidence) -> Iterator[ConditionChange]:
     release, region = evidence.release, evidence.region
-    active = Release.objects.active_for(evidence.workload_class, region)
     class_releases = ClassRelease.objects.filter(workload_class=evidence.workload_class, region=region)
     class_release = class_releases.filter(release=release).first()
     if class_release and evidence.finished_at:
         if class_release.rolled_back_at and evidence.finished_at < class_release.rolled_back_at:
             yield ConditionChange("rollback", f"The release “{release}” has been rolled back since.")
         elif class_release.state == ReleaseState.RETIRED and evidence.finished_at < class_release.since:
+            active = Release.objects.active_for(evidence.workload_class, region)
             yield ConditionChange("release", f"The class has moved from the release “{release}” to “{active}”.")
     present = get_hosts_in_use(evidence.workload_class, region)
     if not (alike := [host for host in present if host.shape == evidence.shape]):

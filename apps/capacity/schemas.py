@@ -123,7 +123,7 @@ def get_limits() -> QuerySet[Limit]:
 def serialize(model: type[ReportModel], row: object, **overrides: Any) -> dict[str, Any]:
     """Validate a row against the model, and return it as JSON data. Keyword arguments override its attributes."""
     attributes = {name: getattr(row, name) for name in model.model_fields if name not in overrides}
-    return model.model_validate(attributes | overrides).model_dump(mode="json", by_alias=True)
+    return model.model_validate(attributes | overrides, from_attributes=True).model_dump(mode="json", by_alias=True)
 
 
 def _serialize_scope(row: Measurement | Limit) -> dict[str, Any]:
@@ -132,14 +132,8 @@ def _serialize_scope(row: Measurement | Limit) -> dict[str, Any]:
 
 
 def _serialize_names(measurement: Measurement) -> dict[str, Any]:
-    return _serialize_scope(measurement) | {
-        "host": measurement.host.name,
-        "requested_by": measurement.requested_by.username,
-    }
-
-
-def _serialize_changes(measurement: Measurement) -> list[dict[str, str]]:
-    return [change._asdict() for change in conditions.find_changes(measurement)]
+    names = {"host": measurement.host.name, "requested_by": measurement.requested_by.username}
+    return _serialize_scope(measurement) | names
 
 
 def serialize_summary(measurement: Measurement) -> dict[str, Any]:
@@ -155,7 +149,7 @@ def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
         **dict(measurement.evidence),
         conditions={cause: condition["name"] for cause, condition in measurement.conditions.items()},
         period_s=round((ended - began).total_seconds(), 1) if began and ended else None,
-        stale=_serialize_changes(measurement),
+        stale=conditions.find_changes(measurement),
     )
 
 
@@ -182,5 +176,5 @@ def serialize_limit(limit: Limit) -> dict[str, Any]:
         approved_by=request.decided_by.username if request and request.decided_by else None,
         is_own_approval=bool(request and request.is_own_approval),
         measurement=request.measurement_id if request else None,
-        stale=_serialize_changes(request.measurement) if request and is_stale else [],
+        stale=conditions.find_changes(request.measurement) if request and is_stale else [],
     )

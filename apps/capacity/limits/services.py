@@ -123,11 +123,7 @@ def _build_event_data(request: LimitRequest) -> dict[str, Any]:
 
 @transaction.atomic
 def request_limit(actor: User, measurement: Measurement, settings: LimitSettings, reason: str = "") -> LimitRequest:
-    """Create a limit request.
-
-    Settings that only lower an approved limit apply immediately. Moving that limit to new evidence still needs
-    approval.
-    """
+    """Create a request. Lowering an approved limit applies at once, but moving it to new evidence needs approval."""
     require_can_request(actor, measurement.workload_class)
     advisory_locks.acquire("policy")
     _validate_settings(settings, measurement)
@@ -172,9 +168,8 @@ def _get_permissiveness(values: dict[str, Any]) -> tuple[float, ...]:
 
 def _decide(request: LimitRequest, to: RequestState, actor: User, comment: str, **fields: Any) -> None:
     approvers = permissions.get_approvers(request.measurement.workload_class)
-    approval_requests.decide(
-        "limit_request", request, to, actor, approvers, comment, fields, **_build_event_data(request)
-    )
+    data = _build_event_data(request)
+    approval_requests.decide("limit_request", request, to, actor, approvers, comment, fields, **data)
 
 
 def find_approval_obstacle(user: User, request: LimitRequest) -> str | None:
@@ -229,13 +224,10 @@ def approve(actor: User, request: LimitRequest, comment: str = "") -> None:
 
 
 def _end_replaced_limits(measurement: Measurement) -> list[int]:
-    """End the limits that an approval replaces, and return their ids.
-
-    That includes a lowered provisional limit, and a ceiling measured on a shape that is gone, since nothing else ends
-    those.
-    """
+    """End the limits that an approval replaces, and return their ids."""
     in_use = {host.shape for host in conditions.get_hosts_in_use(measurement.workload_class, measurement.region)}
     scope = _get_scope(measurement)
+    # Nothing else ends a lowered provisional limit, or a ceiling that was measured on a shape that is gone.
     replaced = Q(shape__in=[scope.pop("shape"), ""]) | (Q(ceiling__isnull=False) & ~Q(shape__in=in_use))
     ended = list(get_limits_in_force().filter(replaced, **scope).values_list("pk", flat=True))
     Limit.objects.filter(pk__in=ended).update(ended_at=Now())

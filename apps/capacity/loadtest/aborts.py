@@ -24,11 +24,11 @@ class Interrupted(Inconclusive):
 
 
 class BrowserLaunchFailed(Inconclusive):
-    pass
+    """The groups that a load needs did not become ready."""
 
 
 class JobExceedsMargin(Inconclusive):
-    pass
+    """One job alone leaves the host less than its margin of memory or processes."""
 
 
 class ReservationEnded(Exception):

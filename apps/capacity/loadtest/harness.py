@@ -177,9 +177,6 @@ class TrialHarness:
             self.tick()
             watch()
 
-    def stop_jobs(self) -> None:
-        reservations.cancel_jobs(self.reservation)
-
     def delete_trial_jobs(self) -> None:
         while self.run_while_renewing(lambda: retention.discard_trials(self.reservation)):
             pass

@@ -33,7 +33,7 @@ class HostSampler:
                 available_at_rest=pids.available,
                 available_at_peak=pids.available,
             )
-        self._memory_samples: list[Future[ProcessUsage]] = []
+        self.memory_samples: list[Future[ProcessUsage]] = []
         self._start_counters: tuple[Counters, float] | None = None
 
     def sample_available(self) -> None:
@@ -44,13 +44,9 @@ class HostSampler:
 
     def sample_process_memory(self) -> None:
         """Sample the groups' PSS in a thread, since that is slow and the margin must still be checked meanwhile."""
-        if not self._memory_samples or self._memory_samples[-1].done():
+        if not self.memory_samples or self.memory_samples[-1].done():
             open_groups = list(groups.open_on(self._host))
-            self._memory_samples.append(self._thread.submit(resource_usage.measure_groups, open_groups))
-
-    @property
-    def memory_sample_count(self) -> int:
-        return len(self._memory_samples)
+            self.memory_samples.append(self._thread.submit(resource_usage.measure_groups, open_groups))
 
     def start_counters(self) -> None:
         """Start the period over which rates are computed."""
@@ -75,7 +71,7 @@ class HostSampler:
         def rate(first: float | None, last: float | None) -> float | None:
             return None if first is None or last is None else round((last - first) / (now.at - before.at), 3)
 
-        samples = [self.at_rest, *(future.result() for future in self._memory_samples)]
+        samples = [self.at_rest, *(future.result() for future in self.memory_samples)]
         return Usage(
             available_at_rest_bytes=self._available_at_rest,
             available_at_peak_bytes=self.min_available_bytes,

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from apps.capacity.evidence import LOST_MARGINS, Arrivals, Cuts, Miss, Objectives, Step
 from apps.capacity.loadtest import step_statistics
-from apps.capacity.loadtest.aborts import Inconclusive, JobExceedsMargin
+from apps.capacity.loadtest.aborts import JobExceedsMargin
 from apps.capacity.loadtest.harness import TICK_S, TrialHarness
 from apps.capacity.loadtest.host_sampler import HostSampler
-from apps.capacity.loadtest.step_statistics import TrialRun
+from apps.capacity.loadtest.step_statistics import TrialRun, require_no_policy_failures
 from apps.fleet.limits import EffectiveLimit
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.trials import reservations
 from apps.jobs.trials import services as trials
 from apps.jobs.trials.services import TrialWorkload
 from apps.policies.models import Release
@@ -41,6 +42,10 @@ class ObservationPeriod:
     max_spread: float = math.inf
     warms_up: bool = True
 
+    def estimate_s(self, job_s: float) -> float:
+        """Estimate the whole load: the ramp, the ramp's jobs if it warms up, this period and the last jobs."""
+        return 1 + (3 if self.warms_up else 2) * job_s + max(self.min_s, self.min_cycles * job_s)
+
     def is_over(self, sample: Sequence[TrialRun], seconds: float, concurrency: int) -> bool:
         cycles = len(sample) / concurrency
         if seconds < self.min_s or cycles < self.min_cycles or len(sample) < 2:
@@ -48,9 +53,8 @@ class ObservationPeriod:
         if seconds >= self.max_s and cycles >= self.max_cycles:
             return True
         # A single failure does not give a failure rate, so keep observing.
-        return (
-            step_statistics.compute_spread(sample) <= self.max_spread and sum(not run.succeeded for run in sample) != 1
-        )
+        has_one_failure = sum(not run.succeeded for run in sample) == 1
+        return not has_one_failure and step_statistics.compute_spread(sample) <= self.max_spread
 
 
 class LoadGenerator:
@@ -69,19 +73,15 @@ class LoadGenerator:
         return HostSampler(self._harness.host, self._thread), len(groups)
 
     def _check_margin(self, sampler: HostSampler) -> bool:
-        """Sample the host, and return false once a margin is lost.
-
-        All jobs are then stopped, before the host is at risk.
-        """
+        """Sample the host. Once a margin is lost, stop all jobs before the host is at risk, and return false."""
         sampler.sample_available()
         if not self._lost_margin and (lost := self._find_lost_margin(sampler)):
             self._lost_margin = lost
-            self._harness.stop_jobs()
+            reservations.cancel_jobs(self._harness.reservation)
         if time.monotonic() >= self._next_memory_sample_at:
             # Sample less often as time passes, since sampling uses the CPU that is being measured.
-            self._next_memory_sample_at = time.monotonic() + _MEMORY_SAMPLE_INTERVAL_S * min(
-                4, 1 + sampler.memory_sample_count
-            )
+            interval_s = _MEMORY_SAMPLE_INTERVAL_S * min(4, 1 + len(sampler.memory_samples))
+            self._next_memory_sample_at = time.monotonic() + interval_s
             sampler.sample_process_memory()
         return not self._lost_margin
 
@@ -139,9 +139,8 @@ class LoadGenerator:
             if since == math.inf and harness.now > full_at and is_warm:
                 since = self._start_observing(sampler, job_s)
             sample, observed_s = step_statistics.select_observed(runs, since, harness.now), harness.now - since
-            awaits_stops = (
-                stop_every and not _has_both_stop_reasons(runs) and observed_s <= 3 * max(period.max_s, job_s)
-            )
+            lacks_stops = stop_every and {run.stop_reason for run in _select_stopped(runs)} != set(_STOP_REASONS)
+            awaits_stops = lacks_stops and observed_s <= 3 * max(period.max_s, job_s)
             if not awaits_stops and period.is_over(sample, observed_s, concurrency):
                 break
         until, usage = harness.now, sampler.get_usage()
@@ -243,17 +242,6 @@ def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: 
         step.jobs_per_s = round(step.completed / max(span_s, len(runs) / stream.rate), 3)
 
 
-def require_no_policy_failures(step: Step) -> Step:
-    if step.failures.get("policy"):
-        codes = ", ".join(sorted(step.error_codes))
-        raise Inconclusive(f"At {step.concurrency} at once, jobs failed for reasons other than load: {codes}.")
-    return step
-
-
 def _select_stopped(runs: Sequence[TrialRun]) -> list[TrialRun]:
     """Return the runs that were stopped on purpose. Some of those meant to be stopped finish first."""
     return [run for run in runs if run.has_run and run.stop_reason and run.error_code == run.stop_reason]
-
-
-def _has_both_stop_reasons(runs: Sequence[TrialRun]) -> bool:
-    return {run.stop_reason for run in _select_stopped(runs)} == set(_STOP_REASONS)

@@ -1,4 +1,4 @@
-"""Compute a step's statistics from its trial jobs."""
+"""Compute a step's statistics from its trial jobs, and check them against the objectives."""
 
 import math
 import statistics
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from uuid import UUID
 
 from apps.capacity.evidence import Distribution, Miss, Objectives, Step, Usage
+from apps.capacity.loadtest.aborts import Inconclusive
 from apps.fleet.limits import EffectiveLimit
 
 
@@ -54,11 +55,9 @@ def compute_distribution(values_ms: Sequence[float]) -> Distribution:
 
 
 def select_observed(runs: Sequence[TrialRun], since: float, until: float) -> list[TrialRun]:
-    """Return the runs that finished in the period without being stopped, in order of finishing.
-
-    Selecting by start time would favour short jobs.
-    """
+    """Return the runs that finished in the period without being stopped, in order of finishing."""
     ended = (run for run in runs if run.has_run and not run.stop_reason and run.state != "cancelled")
+    # Selecting by start time would favour short jobs.
     return sorted((run for run in ended if since < (run.finished or 0) <= until), key=lambda run: run.finished or 0)
 
 
@@ -127,3 +126,17 @@ def find_missed_objective(step: Step, objectives: Objectives) -> Miss | None:
         return Miss.SUCCESS_RATE
     latency = step.phases_ms.get("response") or step.phases_ms["total"]
     return Miss.P95 if objectives.p95_s and latency.p95 > objectives.p95_s * 1000 else None
+
+
+def is_marginal(step: Step, objectives: Objectives) -> bool:
+    """Return true if the step missed an objective by only a few jobs, as after a brief problem at the site."""
+    if step.missed == Miss.P95:
+        return step.phases_ms["total"].p50 < 800 * (objectives.p95_s or 0)
+    return step.missed == Miss.SUCCESS_RATE and sum(step.failures.values()) < max(4, step.completed / 4)
+
+
+def require_no_policy_failures(step: Step) -> Step:
+    if step.failures.get("policy"):
+        codes = ", ".join(sorted(step.error_codes))
+        raise Inconclusive(f"At {step.concurrency} at once, jobs failed for reasons other than load: {codes}.")
+    return step

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from apps.capacity import schemas as capacity_schemas
+from apps.capacity import schemas
 from apps.capacity.models import Measurement
 from apps.capacity.reports import html_export, terminal
 from apps.core.errors import Invalid
@@ -11,7 +11,7 @@ from apps.core.management.output import ReportCommand
 
 class MeasurementCommand(ReportCommand):
     def print_measurement(self, measurement: Measurement, html: Path | None = None) -> None:
-        self.print_report(capacity_schemas.serialize_measurement(measurement), terminal.render_measurement(measurement))
+        self.print_report(schemas.serialize_measurement(measurement), terminal.render_measurement(measurement))
         if html:
             try:
                 html.write_text(html_export.render_measurement_html(measurement), encoding="utf-8")

@@ -4,17 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from apps.capacity.evidence import (
-    LOST_MARGINS,
-    Bottleneck,
-    Cause,
-    Evidence,
-    Miss,
-    Objectives,
-    Recommendation,
-    Soak,
-    Step,
-)
+from apps.capacity.evidence import LOST_MARGINS, Bottleneck, Cause, Evidence, Miss, Recommendation, Soak, Step
 from apps.capacity.measurement import concurrency_search as search
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
 from apps.core.units import MB
@@ -91,12 +81,6 @@ def _find_cause_from_errors(step: Step) -> Cause | None:
     return Cause.CPU if step.usage.cpu >= _USABLE_CPU else Cause.SITE
 
 
-def choose_layout(first: Step, other: Step) -> Step:
-    """Return `other` only if it is clearly faster, since its additional groups use more memory."""
-    is_faster = not other.missed and other.jobs_per_s * search.ENOUGH_THROUGHPUT > first.jobs_per_s
-    return other if is_faster else first
-
-
 def record_soak_growth(soak: Soak) -> None:
     """Record any steady growth in residual memory or close time. Skip the first round, which fills the caches."""
     rounds, residual = soak.rounds[1:], soak.residual_bytes[1:]
@@ -115,13 +99,6 @@ def find_soak_miss(soak: Soak) -> Miss | None:
     return missed[-1] if len(missed) > 1 or LOST_MARGINS.keys() & missed else None
 
 
-def is_marginal(step: Step, objectives: Objectives) -> bool:
-    """Return true if the step missed an objective by only a few jobs, as after a brief problem at the site."""
-    if step.missed == Miss.P95:
-        return step.phases_ms["total"].p50 < 800 * (objectives.p95_s or 0)
-    return step.missed == Miss.SUCCESS_RATE and sum(step.failures.values()) < max(4, step.completed / 4)
-
-
 def _keeps_growing(values: Sequence[float]) -> bool:
     return all(before < after for before, after in itertools.pairwise(values))
 
@@ -132,11 +109,9 @@ def is_disturbed(step: Step) -> bool:
 
 
 def describe_disturbance(steps: Sequence[Step], chosen: Step) -> str | None:
-    """Return a message if other programs' CPU use may have changed the chosen step.
-
-    It cannot have if the highest step was chosen and none failed.
-    """
+    """Return a message if other programs' CPU use may have changed the chosen step."""
     disturbed = [step for step in steps if is_disturbed(step)]
+    # The choice is not in doubt if the highest step was chosen and none failed.
     is_highest = chosen.concurrency == max(step.concurrency for step in steps)
     if not disturbed or (is_highest and not any(step.missed for step in steps)):
         return None
@@ -187,11 +162,9 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
     is_outside = evidence.bottleneck.cause.is_outside_host
     by_cpu = int(concurrency * _USABLE_CPU / max(chosen.usage.cpu, 0.01))
     by_memory = search.max_concurrency_by_memory(chosen, evidence.steps, bounds, chosen.per_group)
-    failed = min(
-        (step for step in [*evidence.steps, *evidence.fixed_rate] if step.missed and step.concurrency > concurrency),
-        key=lambda step: step.concurrency,
-        default=None,
-    )
+    by_pids = search.max_concurrency_by_pids(chosen, chosen.per_group)
+    above = [step for step in [*evidence.steps, *evidence.fixed_rate] if step.concurrency > concurrency]
+    failed = min((step for step in above if step.missed), key=lambda step: step.concurrency, default=None)
     share = min(1, chosen.jobs_per_s / search.get_best_rate(evidence.steps, bounds))
     memory = min(step.usage.available_at_peak_bytes for step in at_limit) / evidence.memory_bytes
     margin = f"It gives {share:.0%} of the best throughput, and leaves {memory:.0%} of memory available."
@@ -201,9 +174,7 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
     return Recommendation(
         per_host=concurrency,
         per_group=chosen.per_group,
-        carried=max(concurrency, min(by_cpu, by_memory, search.max_concurrency_by_pids(chosen, chosen.per_group)))
-        if is_outside
-        else concurrency,
+        carried=max(concurrency, min(by_cpu, by_memory, by_pids)) if is_outside else concurrency,
         ceiling=(concurrency if failed else max(step.concurrency for step in evidence.steps)) if is_outside else None,
         jobs_per_s=chosen.jobs_per_s,
         confirmed_rate=confirmed.arrivals.rate,
@@ -223,10 +194,7 @@ def build_recommendation(evidence: Evidence, chosen: Step, bounds: SearchBounds)
 
 
 def _estimate_slot_bytes(steps: Sequence[Step], concurrency: int) -> int:
-    """Return the most memory per job in any step near the limit.
-
-    One step is not enough: it has few samples, and a sample can fall between two jobs.
-    """
+    """Return the most memory per job in any step near the limit. One step's few samples can all fall between jobs."""
     near = [step for step in steps if step.concurrency >= concurrency / 2]
     by_pss = max((step.usage.pss_at_peak_bytes - step.usage.pss_at_rest_bytes) // step.concurrency for step in near)
     return by_pss if by_pss > 0 else int(search.estimate_slot_bytes(steps))

@@ -20,17 +20,11 @@ class Durations:
     def get_fixed_rate_s(self, job_s: float) -> float:
         return max(self.fixed_rate_s, self.fixed_rate_cycles * job_s)
 
-    def estimate_step_s(self, job_s: float) -> float:
-        """Estimate one step: the ramp, the ramp's jobs, the observation period and the last jobs."""
-        return 1 + 3 * job_s + max(self.step.min_s, self.step.min_cycles * job_s)
-
     def estimate_after_steps_s(self, job_s: float) -> float:
         """Estimate what follows the search: another layout, the fixed rate, the soak and the shutdown."""
-        soak_s = self.soak_rounds * (
-            1 + (3 if self.soak.warms_up else 2) * job_s + max(self.soak.min_s, self.soak.min_cycles * job_s)
-        )
+        soak_s = self.soak_rounds * self.soak.estimate_s(job_s)
         fixed_rate_s = 1 + job_s + self.get_fixed_rate_s(job_s)
-        return 1 + self.estimate_step_s(job_s) + fixed_rate_s + soak_s + 1
+        return 1 + self.step.estimate_s(job_s) + fixed_rate_s + soak_s + 1
 
 
 QUICK_S = 120

@@ -9,12 +9,8 @@ from django.conf import settings
 from apps.capacity.evidence import LOST_MARGINS, Cause, Evidence, Step
 from apps.capacity.loadtest.aborts import Inconclusive
 from apps.capacity.loadtest.harness import TrialHarness
-from apps.capacity.loadtest.load_generator import (
-    ArrivalStream,
-    LoadGenerator,
-    ObservationPeriod,
-    require_no_policy_failures,
-)
+from apps.capacity.loadtest.load_generator import ArrivalStream, LoadGenerator, ObservationPeriod
+from apps.capacity.loadtest.step_statistics import is_marginal, require_no_policy_failures
 from apps.capacity.measurement import analysis
 from apps.capacity.measurement import concurrency_search as search
 from apps.capacity.measurement.concurrency_search import SearchBounds, StopReason
@@ -45,11 +41,11 @@ class MeasurementProcedure:
         harness: TrialHarness,
         trial: TrialWorkload,
         release: Release,
-        lengths: Durations,
+        durations: Durations,
         evidence: Evidence,
         report_progress: ProgressCallback,
     ) -> None:
-        self._harness, self._trial, self._release, self._durations = harness, trial, release, lengths
+        self._harness, self._trial, self._release, self._durations = harness, trial, release, durations
         self._evidence, self._report_progress = evidence, report_progress
         self._max_per_group = limits.MAX_MEASURED_PER_GROUP if trial.workload_class.pool else 1
         self._bounds = SearchBounds(
@@ -101,13 +97,15 @@ class MeasurementProcedure:
         per_group = math.ceil(concurrency / math.ceil(concurrency / self._max_per_group))
         steps = self._evidence.steps
         step = self._run_saturated(concurrency, per_group, job_s, self._durations.step)
-        is_doubtful = analysis.is_disturbed(step) or analysis.is_marginal(step, self._evidence.objectives)
+        is_doubtful = analysis.is_disturbed(step) or is_marginal(step, self._evidence.objectives)
         if is_doubtful and self._repeats_left and (not steps or self._has_time_for_step(concurrency)):
             self._repeats_left -= 1
             self._report_progress(f"Running {concurrency} at once again, in case that was a moment's trouble.")
             step = self._run_saturated(concurrency, per_group, job_s, self._durations.step)
+        # Idle slots are expected if the route limits starts, or if each job launches a browser.
+        is_slow_to_start = self._bounds.route_rate < math.inf or self._max_per_group == 1
         has_idle_slots = not step.missed and step.busy < 0.7 * concurrency
-        if self._trial.identities and has_idle_slots and not self._is_slow_to_start():
+        if self._trial.identities and has_idle_slots and not is_slow_to_start:
             raise Inconclusive(
                 f"Only {step.busy:.1f} of {concurrency} slots were in use: jobs on other hosts hold the class's "
                 "identities. Pause the class while it is measured."
@@ -115,18 +113,14 @@ class MeasurementProcedure:
         search.add_step(step, steps)
         return step
 
-    def _is_slow_to_start(self) -> bool:
-        """Return true if idle slots are expected, because the route limits starts or each job launches a browser."""
-        return self._bounds.route_rate < math.inf or self._max_per_group == 1
-
     def _has_time(self, needed_s: float) -> bool:
         return self._harness.elapsed_s + needed_s < self._harness.longest_s
 
     def _has_time_for_step(self, concurrency: int) -> bool:
-        steps, lengths = self._evidence.steps, self._durations
+        steps, durations = self._evidence.steps, self._durations
         cycle_s = max(search.estimate_job_s(steps, concurrency), concurrency / self._bounds.route_rate)
-        after_s = lengths.estimate_after_steps_s(1.1 * search.choose_step(steps, self._bounds).slot_cycle_s)
-        return self._has_time(lengths.estimate_step_s(1.1 * cycle_s) + after_s)
+        after_s = durations.estimate_after_steps_s(1.1 * search.choose_step(steps, self._bounds).slot_cycle_s)
+        return self._has_time(durations.step.estimate_s(1.1 * cycle_s) + after_s)
 
     def _search(self, cold_job_s: float) -> Step:
         evidence, steps, bounds = self._evidence, self._evidence.steps, self._bounds
@@ -178,23 +172,24 @@ class MeasurementProcedure:
         self._report_progress(f"Running {concurrency} at once, {per_group} per group.")
         other = self._run_saturated(concurrency, per_group, chosen.mean_s(), self._durations.step)
         evidence.layouts.append(other)
-        return analysis.choose_layout(chosen, other)
+        # More groups use more memory, so the other layout must be clearly faster.
+        return other if not other.missed and other.jobs_per_s * search.ENOUGH_THROUGHPUT > chosen.jobs_per_s else chosen
 
     def _confirm_at_fixed_rate(self, chosen: Step) -> Step:
         """Confirm the chosen step at a fixed arrival rate, or else a lower one. Return the step that passed."""
-        evidence, lengths = self._evidence, self._durations
+        evidence, durations = self._evidence, self._durations
         while True:
             limit, rate = chosen.concurrency, FIXED_RATE_SHARE * min(chosen.jobs_per_s, self._bounds.route_rate)
             self._report_progress(f"Offering {rate:.2f} jobs/s at a limit of {limit}.")
             deadline_s = get_start_deadline_s(chosen.phases_ms["total"].p95 / 1000)
             allowed = EffectiveLimit(limit, chosen.per_group, limit)
             stream = ArrivalStream(self._trial, allowed, rate, deadline_s, evidence.objectives)
-            [offered] = self._generator.run_fixed_rate([stream], lengths.get_fixed_rate_s(chosen.mean_s()))
+            [offered] = self._generator.run_fixed_rate([stream], durations.get_fixed_rate_s(chosen.mean_s()))
             evidence.fixed_rate.append(offered)
             if not offered.missed:
                 return chosen
             lower = int(limit * _BACK_OFF)
-            has_time = self._has_time(lengths.estimate_after_steps_s(chosen.slot_cycle_s))
+            has_time = self._has_time(durations.estimate_after_steps_s(chosen.slot_cycle_s))
             can_go_on = lower and len(evidence.fixed_rate) < 4 and has_time
             known = next((step for step in evidence.steps if step.concurrency == lower), None)
             if not can_go_on or (chosen := known or self._run_step(lower, chosen.mean_s())).missed:
@@ -202,13 +197,13 @@ class MeasurementProcedure:
                 raise Inconclusive(f"At a fixed arrival rate, the limit of {limit} {miss}.")
 
     def _soak(self, chosen: Step) -> None:
-        soak, lengths, limit = self._evidence.soak, self._durations, chosen.concurrency
+        soak, durations, limit = self._evidence.soak, self._durations, chosen.concurrency
         bottleneck, allowed = self._evidence.bottleneck, EffectiveLimit(limit, chosen.per_group, limit)
-        for number in range(1, lengths.soak_rounds + 1):
+        for number in range(1, durations.soak_rounds + 1):
             self._report_progress(
-                f"Soaking at {limit} at once, with jobs stopped on purpose: round {number} of {lengths.soak_rounds}."
+                f"Soaking at {limit} at once, with jobs stopped on purpose: round {number} of {durations.soak_rounds}."
             )
-            step = self._run_saturated(limit, chosen.per_group, chosen.mean_s(), lengths.soak, lengths.stop_every)
+            step = self._run_saturated(limit, chosen.per_group, chosen.mean_s(), durations.soak, durations.stop_every)
             soak.rounds.append(step)
             # A site keeps serving a job that was stopped, which overloads a site that is already at its limit.
             if step.missed not in LOST_MARGINS and step.completed and bottleneck and bottleneck.cause == Cause.SITE:

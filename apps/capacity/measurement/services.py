@@ -15,6 +15,7 @@ from apps.capacity.evidence import Evidence, Recommendation
 from apps.capacity.measurement import durations, mixed_classes
 from apps.capacity.models import MEASUREMENT, OPEN_STATES, Measurement, MeasurementState
 from apps.core.db import advisory_locks
+from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import ConfirmationRequired, Conflict, EvidenceMissing, Invalid, NoEligibleHost
 from apps.core.events import event_log
 from apps.core.states import Mode
@@ -49,6 +50,21 @@ class MeasurementProposal:
     mix: dict[str, float]
     expected_s: float
     notices: list[str]
+
+
+def parse_measurement_request(
+    name: str, others: Sequence[str], *, quick: bool, host: str | None, region: str | None, release: str | None
+) -> MeasurementRequest:
+    """Build a request from the names that a user gave to the API or a command."""
+    classes = WorkloadClass.objects.all()
+    return MeasurementRequest(
+        get_by_name(classes, name, "class"),
+        quick=quick,
+        host=None if host is None else get_by_name(Host.objects.all(), host, "host"),
+        region=None if region is None else get_by_name(Region.objects.all(), region, "region"),
+        release=None if release is None else get_by_name(Release.objects.all(), release, "release"),
+        together_with=[get_by_name(classes, other, "with") for other in others],
+    )
 
 
 def require_can_measure(user: User, workload_class: WorkloadClass) -> None:
@@ -181,11 +197,8 @@ def _dump_without_recommendation(evidence: Evidence) -> dict[str, Any]:
 
 
 def _build_event_data(measurement: Measurement) -> dict[str, Any]:
-    return {
-        "class": measurement.workload_class.name,
-        "host": measurement.host.name,
-        "release": measurement.release.name,
-    }
+    workload_class, host, release = measurement.workload_class, measurement.host, measurement.release
+    return {"class": workload_class.name, "host": host.name, "release": release.name}
 
 
 def mark_running(measurement: Measurement) -> bool:

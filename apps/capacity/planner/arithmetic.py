@@ -26,10 +26,6 @@ def round_off(value: float) -> float:
     return float(f"{value:.12g}")
 
 
-def round_up(value: float) -> int:
-    return math.ceil(round_off(value))
-
-
 def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
@@ -47,11 +43,6 @@ def compute_headroom(rate: float, peak_rate: float) -> float:
 
 def get_verdict(ratio: float) -> Verdict:
     return "short" if ratio < 1 else "no reserve" if ratio < MIN_RESERVE_RATIO else "reserve"
-
-
-def compute_busy_slots(rate: float, mean_s: float) -> float:
-    """Apply Little's law, which holds for the mean time and not for a percentile."""
-    return round_off(rate * mean_s)
 
 
 def get_slowest_stages(measured: Sequence[Mapping[str, float]]) -> dict[str, float]:
@@ -156,11 +147,9 @@ def _get_fastest_hosts(inputs: PlanInputs, hosts: int) -> list[ExistingHost]:
 
 
 def compute_fleet_rate(inputs: PlanInputs, hosts: int, lost: int) -> float:
-    """Return the total rate of `hosts` hosts, without the fastest `lost`.
-
-    Hosts are counted in tiers and never listed, since a plan may need millions.
-    """
+    """Return the total rate of `hosts` hosts, without the fastest `lost`."""
     kept = _get_fastest_hosts(inputs, hosts)
+    # Hosts are counted in tiers and never listed, since a plan may need millions.
     tiers = [(inputs.per_host_rate, hosts - len(kept)), *((member.rate, 1) for member in kept)]
     total = 0.0
     for rate, count in sorted(tiers, reverse=True):
@@ -193,9 +182,8 @@ def _compute_domain_loss(inputs: PlanInputs, hosts: int, max_rate: float) -> Dom
 
 
 def _build_ceiling(inputs: PlanInputs, bound: SharedLimit) -> SharedCeiling:
-    rate = (
-        compute_fleet_rate(inputs, bound.hosts or 0, inputs.lose_hosts) if bound.rate is None else round_off(bound.rate)
-    )
+    hosts, lost = bound.hosts or 0, inputs.lose_hosts
+    rate = compute_fleet_rate(inputs, hosts, lost) if bound.rate is None else round_off(bound.rate)
     return SharedCeiling(name=bound.name, what=bound.what, rate=rate, below_peak=rate < round_off(inputs.peak_rate))
 
 
@@ -219,7 +207,8 @@ def compute_plan(inputs: PlanInputs) -> CapacityPlan:
     max_rate = first.rate if first else math.inf
     left = min(compute_fleet_rate(inputs, hosts, lost), max_rate)
     ratio = compute_headroom(left, inputs.peak_rate)
-    slots = compute_busy_slots(inputs.peak_rate, inputs.mean_s) if inputs.mean_s else None
+    # Little's law, which holds for the mean time and not for a percentile.
+    slots = round_off(inputs.peak_rate * inputs.mean_s) if inputs.mean_s else None
     memory, survivors = None, max(1, hosts - lost)
     if slots is not None and inputs.slot_memory_mb is not None:
         memory = round_off(slots * inputs.slot_memory_mb + survivors * inputs.shared_memory_mb)

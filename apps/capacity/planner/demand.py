@@ -48,25 +48,22 @@ class SlotDemand(NamedTuple):
 def _compute_class_demand(work: ClassWorkload, reserve: float) -> SlotDemand:
     if work.is_paused:
         return SlotDemand(0, "pause")
-    wished = usable = 0.0
+    wanted = usable = 0.0
     for identity, counts in work.traffic.items():
         # Jobs longer than the window are counted as running jobs: one arrival in the window is not a steady rate.
         steady = max(counts.rate * min(work.mean_s, ARRIVAL_WINDOW_S) * (1 + reserve), counts.running)
         slots = steady + counts.queued * min(1, work.mean_s / work.clear_s)
-        wished += slots
+        wanted += slots
         usable += slots if identity is None else min(1, slots)
     peak = work.peak_rate * work.mean_s * (1 + reserve)
-    wished, usable = max(wished, peak), max(usable, min(peak, work.identity_slots))
+    wanted, usable = max(wanted, peak), max(usable, min(peak, work.identity_slots))
     if usable > work.ceiling:
         return SlotDemand(work.ceiling, "ceiling")
-    return SlotDemand(usable, "identity" if usable < wished else None)
+    return SlotDemand(usable, "identity" if usable < wanted else None)
 
 
 def compute_slot_demands(workloads: Sequence[ClassWorkload], reserve: float) -> list[SlotDemand]:
-    """Return each class's demand for slots.
-
-    The reserve is added before ceilings are applied. Otherwise it would ask for hosts that no job could use.
-    """
+    """Return each class's demand. Ceilings also cap the reserve, which would otherwise ask for unusable hosts."""
     demands = [_compute_class_demand(workload, reserve) for workload in workloads]
     slots: dict[RouteLimits, float] = defaultdict(float)
     starts: dict[RouteLimits, float] = defaultdict(float)

@@ -73,7 +73,7 @@ def _find_capacity_obstacles(
 
 
 def _needs_host(fleet: RegionSupply, host: Host, peak: Peak, scheduled: Sequence[Peak], rate: float | None) -> bool:
-    """Return false if `rate`, available without the host, is no higher with it, as when the route is the limit."""
+    """Return false if `rate`, available without the host, is the same with it, as when the route is the limit."""
     return host not in fleet.serving or forecast_peak(fleet, peak, scheduled).available_rate != rate
 
 

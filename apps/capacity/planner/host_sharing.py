@@ -1,10 +1,11 @@
 """Compute how classes share hosts by fractions. The amounts in one call are either all rates or all slots."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from apps.capacity.planner.arithmetic import round_off, round_up
+from apps.capacity.planner.arithmetic import round_off
 
 
 class HostCapacity(NamedTuple):
@@ -29,26 +30,23 @@ def compute_spare_capacity(capacities: Mapping[str, HostCapacity], rivals: Itera
     """Return the capacity left for a class after its rivals take theirs. Rivals first fill hosts that it cannot use."""
     free: dict[str, float] = defaultdict(lambda: 1.0)
 
-    def open_to(name: str, capacity: HostCapacity) -> float:
+    def get_room(name: str, capacity: HostCapacity) -> float:
         return min(capacity.limit, max(0, free[name]) * capacity.carried)
 
     for rival in sorted(rivals, key=lambda load: len(load.capacities)):
         left = rival.amount
         for is_shared in (False, True):
-            spaces = {
-                name: open_to(name, capacity)
-                for name, capacity in rival.capacities.items()
-                if (name in capacities) == is_shared
-            }
+            names = [name for name in rival.capacities if (name in capacities) == is_shared]
+            spaces = {name: get_room(name, rival.capacities[name]) for name in names}
             if total := sum(spaces.values()):
                 for name, space in spaces.items():
                     free[name] -= min(1, left / total) * space / rival.capacities[name].carried
                 left = max(0, left - total)
-    return round(round_off(sum(open_to(name, capacity) for name, capacity in capacities.items())), 12)
+    return round(round_off(sum(get_room(name, capacity) for name, capacity in capacities.items())), 12)
 
 
 def count_hosts_needed(loads: Iterable[tuple[float, HostCapacity]]) -> int:
     """Return how many identical hosts fit the sum of the loads, with each class within its own limit."""
     loads = list(loads)
     by_fractions = sum(amount / capacity.carried for amount, capacity in loads)
-    return round_up(max([by_fractions, *(amount / capacity.limit for amount, capacity in loads)]))
+    return math.ceil(round_off(max([by_fractions, *(amount / capacity.limit for amount, capacity in loads)])))

@@ -55,12 +55,10 @@ def _competes(one: ClassSupply, other: ClassSupply) -> bool:
 
 
 def _get_competing_rates(peak: Peak, others: Sequence[Peak]) -> Iterator[dict[int, float]]:
-    """Yield the other classes' rates at each time that one rises during the peak.
-
-    A peak's rate is its class's total, so two peaks of one class do not add up.
-    """
+    """Yield the other classes' rates at each time that one rises during the peak."""
     for moment in {peak.starts_at, *(max(other.starts_at, peak.starts_at) for other in others)}:
         active = [other for other in others if other.starts_at <= moment < other.ends_at]
+        # A peak's rate is its class's total, so of two peaks of one class only the higher counts.
         yield {other.workload_class_id: other.rate for other in sorted(active, key=lambda other: other.rate)}
 
 

@@ -114,10 +114,9 @@ def refresh_peaks() -> None:
     for peak in unclaimed.filter(ends_at__lt=Now() - RETENTION).select_related("workload_class", "region"):
         event_log.record("peak.removed", peak.pk, **_build_event_data(peak))
         peak.delete()
-    # Skip peaks that are already warm: a faster host that joined for one would otherwise close its groups.
-    waiting = list(unclaimed.filter(warm_from__gt=Now()))
     readiness_s = cache(supply.get_readiness_stages_s)
-    for peak in waiting:
+    # Skip peaks that are already warm: a faster host that joined for one would otherwise close its groups.
+    for peak in unclaimed.filter(warm_from__gt=Now()):
         lead = _compute_lead_time(readiness_s(peak.region_id), peak.provisioning_s)
         if peak.starts_at - lead != peak.warm_from:
             Peak.objects.filter(pk=peak.pk).update(warm_from=peak.starts_at - lead)

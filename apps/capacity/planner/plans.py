@@ -179,6 +179,7 @@ def build_plan(request: PlanRequest) -> CapacityPlan:
     values |= request.model_dump(exclude_none=True)
     _validate(values)
     stages_s = {f"stage {number}": seconds for number, seconds in enumerate(request.stages_s or [], 1)}
+    provisioning = {"provisioning": request.provisioning_s} if request.provisioning_s else {}
     inputs = PlanInputs(
         peak_rate=request.peak_rate,
         per_host_rate=values["per_host_rate"],
@@ -189,8 +190,7 @@ def build_plan(request: PlanRequest) -> CapacityPlan:
         mean_s=values.get("mean_s"),
         slot_memory_mb=values.get("slot_memory_mb"),
         shared_memory_mb=values.get("shared_memory_mb", 0),
-        stages_s=({"provisioning": request.provisioning_s} if request.provisioning_s else {})
-        | (stages_s or defaults.stages_s),
+        stages_s=provisioning | (stages_s or defaults.stages_s),
         bounds=list(_build_shared_limits(values, defaults.slot_rate)),
     )
     stale = [

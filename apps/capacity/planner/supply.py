@@ -132,12 +132,8 @@ def can_serve(host: Host, workload_class: WorkloadClass, in_force: LimitsInForce
 def load_supply(region: Region) -> RegionSupply:
     in_force = limits_in_force.load(region.pk)
     serving = list(hosts.live().filter(region=region, mode=Mode.SERVING).prefetch_related("releases").order_by("name"))
-    class_routes = list(
-        ClassRoute.objects.filter(region=region)
-        .select_related("route", "workload_class__isolation")
-        .defer("workload_class__representative")
-        .order_by("workload_class__name")
-    )
+    in_region = ClassRoute.objects.filter(region=region).select_related("route", "workload_class__isolation")
+    class_routes = in_region.defer("workload_class__representative").order_by("workload_class__name")
     approved = _load_approved_evidence(region, in_force, {host.shape for host in serving})
     history = recent_activity.get_class_history([class_route.workload_class_id for class_route in class_routes])
     classes = {}

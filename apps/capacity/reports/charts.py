@@ -1,8 +1,7 @@
 """Draw a measurement's steps as inline SVG charts, which need no script and suit light and dark themes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from django.utils.html import format_html, format_html_join
@@ -21,6 +20,9 @@ _OFF_SCALE_FACTOR = 4
 _BLUE, _VIOLET, _GREEN, _AMBER, _RED = "#2f8fd0", "#a06be0", "#16a34a", "#d97706", "#ef4444"
 _GREY = "#8592a3"
 
+Points = list[tuple[int, float]]
+"""A line's value at each concurrency."""
+
 
 class Stroke(NamedTuple):
     """A line's name and style. Lines differ in their dashes as well as their colour."""
@@ -28,11 +30,6 @@ class Stroke(NamedTuple):
     name: str
     colour: str
     dashes: str = "none"
-
-
-class Series(NamedTuple):
-    stroke: Stroke
-    value: Callable[[Step], float | None]
 
 
 class ReferenceLine(NamedTuple):
@@ -49,35 +46,30 @@ def draw_measurement_charts(evidence: Evidence, change: tuple[int, int] | None =
     marks = list(_build_concurrency_marks(evidence, change))
     p95_s, memory = evidence.objectives.p95_s, evidence.memory_bytes / MB
     objective = [ReferenceLine(Stroke(f"Objective for p95: {p95_s:g} s", _AMBER, "7 4"), p95_s)] if p95_s else []
+    margin, emergency = evidence.margin_share, evidence.emergency_memory
     guards = [
-        ReferenceLine(Stroke(f"{name}: {share * 100:.3g}%", colour, dashes), share * memory)
-        for name, share, colour, dashes in (
-            ("Margin", evidence.margin_share, _AMBER, "7 4"),
-            ("Emergency threshold", evidence.emergency_memory, _RED, "10 3 2 3"),
-        )
+        ReferenceLine(Stroke(f"Margin: {margin * 100:.3g}%", _AMBER, "7 4"), margin * memory),
+        ReferenceLine(Stroke(f"Emergency threshold: {emergency * 100:.3g}%", _RED, "10 3 2 3"), emergency * memory),
     ]
-    latency = [
-        Series(Stroke("p95", _BLUE), _total_seconds_getter("p95")),
-        Series(Stroke("p50", _VIOLET, "4 3"), _total_seconds_getter("p50")),
-    ]
-    throughput = [Series(Stroke("Correctly completed", _BLUE), lambda step: step.jobs_per_s)]
+    totals = [(step.concurrency, step.phases_ms["total"]) for step in steps if "total" in step.phases_ms]
+    latency = {
+        Stroke("p95", _BLUE): [(at, total.p95 / 1000) for at, total in totals],
+        Stroke("p50", _VIOLET, "4 3"): [(at, total.p50 / 1000) for at, total in totals],
+    }
+    throughput = {Stroke("Correctly completed", _BLUE): [(step.concurrency, step.jobs_per_s) for step in steps]}
     return [
         _draw_chart("Throughput", "jobs/s", steps, throughput, [], marks),
         _draw_chart("Latency", "s", steps, latency, objective, marks),
-        _draw_chart("Available memory", "MB", steps, _build_memory_series("available"), guards, marks),
-        _draw_chart("Memory in use, as PSS", "MB", steps, _build_memory_series("pss"), [], marks),
+        _draw_chart("Available memory", "MB", steps, _build_memory_lines(steps, "available"), guards, marks),
+        _draw_chart("Memory in use, as PSS", "MB", steps, _build_memory_lines(steps, "pss"), [], marks),
     ]
 
 
-def _total_seconds_getter(percentile: str) -> Callable[[Step], float | None]:
-    return lambda step: getattr(step.phases_ms["total"], percentile) / 1000 if "total" in step.phases_ms else None
-
-
-def _build_memory_series(figure: str) -> list[Series]:
-    return [
-        Series(Stroke("At peak", _BLUE), lambda step: getattr(step.usage, f"{figure}_at_peak_bytes") / MB),
-        Series(Stroke("At rest", _VIOLET, "4 3"), lambda step: getattr(step.usage, f"{figure}_at_rest_bytes") / MB),
-    ]
+def _build_memory_lines(steps: Sequence[Step], figure: str) -> dict[Stroke, Points]:
+    return {
+        stroke: [(step.concurrency, getattr(step.usage, f"{figure}_at_{when}_bytes") / MB) for step in steps]
+        for when, stroke in (("peak", Stroke("At peak", _BLUE)), ("rest", Stroke("At rest", _VIOLET, "4 3")))
+    }
 
 
 def _build_concurrency_marks(evidence: Evidence, change: tuple[int, int] | None) -> Iterator[ReferenceLine]:
@@ -106,8 +98,7 @@ def format_axis_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-@dataclass(frozen=True)
-class _Scale:
+class _Scale(NamedTuple):
     max_x: float
     max_y: float
 
@@ -122,34 +113,27 @@ def _draw_chart(
     name: str,
     unit: str,
     steps: Sequence[Step],
-    lines: Sequence[Series],
+    lines: dict[Stroke, Points],
     levels: Sequence[ReferenceLine],
     marks: Sequence[ReferenceLine],
 ) -> Chart:
-    points = {
-        line.stroke: [(step.concurrency, value) for step in steps if (value := line.value(step)) is not None]
-        for line in lines
-    }
-    highest = max((value for series_points in points.values() for _, value in series_points), default=0)
-    visible_levels = [level for level in levels if not highest or level.at <= _OFF_SCALE_FACTOR * highest]
-    heights = compute_ticks(1.05 * max([highest, *(level.at for level in visible_levels)]))
+    highest = max((value for points in lines.values() for _, value in points), default=0)
+    visible = [level for level in levels if not highest or level.at <= _OFF_SCALE_FACTOR * highest]
+    heights = compute_ticks(1.05 * max([highest, *(level.at for level in visible)]))
     scale = _Scale(1.05 * max([1, *(step.concurrency for step in steps), *(mark.at for mark in marks)]), heights[-1])
     parts = [
         *_draw_axes(scale, heights, [step.concurrency for step in steps]),
-        *(
-            _draw_polyline(level.stroke, [(_LEFT, scale.y(level.at)), (_RIGHT, scale.y(level.at))])
-            for level in visible_levels
-        ),
-        *(_draw_polyline(mark.stroke, [(scale.x(mark.at), _TOP), (scale.x(mark.at), _BOTTOM)]) for mark in marks),
+        *(_draw_polyline(level.stroke, [(x, scale.y(level.at)) for x in (_LEFT, _RIGHT)]) for level in visible),
+        *(_draw_polyline(mark.stroke, [(scale.x(mark.at), y) for y in (_TOP, _BOTTOM)]) for mark in marks),
         *_draw_mark_labels(scale, marks),
-        *(part for stroke, series in reversed(points.items()) for part in _draw_series(scale, stroke, series, unit)),
+        *(part for stroke, points in reversed(lines.items()) for part in _draw_series(scale, stroke, points, unit)),
     ]
-    if not any(points.values()):
+    if not any(lines.values()):
         nothing = "No job has completed" if steps else "No step has finished"
         parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 8, nothing))
     descriptions = [
-        f"{stroke.name}: {'; '.join(_describe_point(*point, unit) for point in series) or 'none'}."
-        for stroke, series in points.items()
+        f"{stroke.name}: {'; '.join(_describe_point(*point, unit) for point in points) or 'none'}."
+        for stroke, points in lines.items()
     ]
     svg = format_html(
         '<svg viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
@@ -160,9 +144,8 @@ def _draw_chart(
         " ".join([*descriptions, *(f"{reference.stroke.name}." for reference in (*levels, *marks))]),
         format_html_join("", "{}", ((part,) for part in parts)),
     )
-    keys = [(stroke, stroke.name) for stroke in points]
-    for level in levels:
-        keys.append((level.stroke, level.stroke.name + ("" if level in visible_levels else ", above the chart")))
+    keys = [(stroke, stroke.name) for stroke in lines]
+    keys += [(level.stroke, level.stroke.name + ("" if level in visible else ", above the chart")) for level in levels]
     keys += [(mark.stroke, mark.stroke.name) for mark in marks]
     legend = format_html_join(
         " ",
@@ -201,7 +184,7 @@ def _draw_mark_labels(scale: _Scale, marks: Sequence[ReferenceLine]) -> Iterator
         yield svg_text(round(start + widths[index] / 2, 1), _TOP - 7, labels[index])
 
 
-def _draw_series(scale: _Scale, stroke: Stroke, points: Sequence[tuple[int, float]], unit: str) -> Iterator[SafeString]:
+def _draw_series(scale: _Scale, stroke: Stroke, points: Points, unit: str) -> Iterator[SafeString]:
     yield _draw_polyline(stroke, [(scale.x(concurrency), scale.y(value)) for concurrency, value in points])
     for at, value in points:
         dot = '<circle cx="{}" cy="{}" r="3.5" fill="{}"><title>{}: {}</title></circle>'

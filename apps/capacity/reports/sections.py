@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from apps.capacity import conditions
-from apps.capacity.evidence import Cause, Distribution, Evidence, Step
+from apps.capacity.evidence import Cause, Distribution, Evidence, Lifecycle, Soak, Step
 from apps.capacity.measurement import analysis
 from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.reports import charts
@@ -107,20 +107,15 @@ def build_details(measurement: Measurement) -> Iterator[Section]:
     evidence = measurement.evidence
     if evidence.layouts:
         best = evidence.recommendation and (evidence.recommendation.per_host, evidence.recommendation.per_group)
-        rows = [
-            _build_step_row(step, is_recommended=(step.concurrency, step.per_group) == best)
-            for step in evidence.layouts
-        ]
+        rows = [_build_step_row(step, (step.concurrency, step.per_group) == best) for step in evidence.layouts]
         footer = "The same concurrency, with different numbers of contexts per group."
         yield Table.from_dicts("Layouts", rows, footer, minor_columns=["At once", "PSS at peak"])
     if evidence.fixed_rate:
         rows = [_build_fixed_rate_row(step) for step in evidence.fixed_rate]
-        footer = (
-            "Jobs arrive whatever became of the earlier ones, and p95 includes the queue wait. The last row counts."
-        )
-        yield Table.from_dicts("Fixed arrival rate", rows, footer, minor_columns=["Jobs/s"])
-    yield from _build_soak(evidence)
-    yield from _build_lifecycle(evidence)
+        note = "Jobs arrive whatever became of the earlier ones, and p95 includes the queue wait. The last row counts."
+        yield Table.from_dicts("Fixed arrival rate", rows, note, minor_columns=["Jobs/s"])
+    yield from _build_soak(evidence.soak)
+    yield from _build_lifecycle(evidence.lifecycle)
     yield _build_conditions(measurement, evidence)
     yield from _build_folded_tables(evidence)
 
@@ -137,7 +132,7 @@ def describe_step(step: Step) -> str:
     return f"{text}; failed: {analysis.describe_miss(step.missed)}" if step.missed else text
 
 
-def _build_step_row(step: Step, *, is_recommended: bool = False) -> dict[str, object]:
+def _build_step_row(step: Step, is_recommended: bool = False) -> dict[str, object]:
     return {
         "At once": step.concurrency,
         "Groups x contexts": f"{step.groups} x {step.per_group}",
@@ -164,8 +159,7 @@ def _build_fixed_rate_row(step: Step) -> dict[str, object]:
     }
 
 
-def _build_soak(evidence: Evidence) -> Iterator[Table]:
-    soak = evidence.soak
+def _build_soak(soak: Soak) -> Iterator[Table]:
     residual_bytes = dict(enumerate(soak.residual_bytes, 1))
     rows = [
         {
@@ -201,8 +195,7 @@ def _build_soak(evidence: Evidence) -> Iterator[Table]:
         yield Table.from_dicts("Jobs stopped on purpose", stopped, footer)
 
 
-def _build_lifecycle(evidence: Evidence) -> Iterator[Facts]:
-    lifecycle = evidence.lifecycle
+def _build_lifecycle(lifecycle: Lifecycle) -> Iterator[Facts]:
     values = {
         "Launch of a browser": _format_seconds(lifecycle.launch_s),
         "First job, cold": _format_seconds(lifecycle.cold_job_s),

@@ -43,17 +43,11 @@ def _suggest_next_command(measurement: Measurement) -> Iterator[Banner]:
             yield Banner("Next", f"loadline limit request {measurement.pk}")
 
 
-def render_measurement_list(summaries: Sequence[JsonDocument]) -> TerminalOutput:
-    names = ("id", "class", "host", "release", "state")
-    yield from table(
-        "Measurements",
-        [">Id", "Class", "Host", "Release", "State", ">Limit", "Date"],
-        (
-            [*(row[name] for name in names), row["recommended_limit"] or "-", row["created_at"][:10]]
-            for row in summaries
-        ),
-    )
-    if not summaries:
+def render_measurement_list(results: Sequence[JsonDocument]) -> TerminalOutput:
+    keys = ("id", "class", "host", "release", "state")
+    rows = [[*(row[key] for key in keys), row["recommended_limit"] or "-", row["created_at"][:10]] for row in results]
+    yield from table("Measurements", [">Id", "Class", "Host", "Release", "State", ">Limit", "Date"], rows)
+    if not results:
         yield line("There is no measurement yet. `loadline measure CLASS` makes one.")
 
 

@@ -73,10 +73,12 @@ def _render_section(section: Section) -> TerminalOutput:
         case Facts():
             yield from heading
             yield from (line(f"{indent}{name}: ") + line(value) for name, value in section.values.items())
-            yield from (line(indent + text, "dim") for text in [section.footer] if text)
+            if section.footer:
+                yield line(indent + section.footer, "dim")
         case Table() if (section.rows or section.empty) and not section.is_folded:
             yield from (*heading, _render_table(section) if section.rows else line(section.empty))
-            yield from (line(text, "dim") for text in [section.footer] if text)
+            if section.footer:
+                yield line(section.footer, "dim")
         case Checklist() if section.items:
             yield from heading
             yield from (line(f"{indent}{'met' if is_met else 'not yet':<9}{text}") for is_met, text in section.items)

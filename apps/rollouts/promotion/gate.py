@@ -152,7 +152,7 @@ def get_candidate_limit(comparison: Comparison) -> Limit | None:
     return limit if limit and not conditions.find_changes(limit.request.measurement) else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _LiveEvidence:
     """A canary on one host shape, with the fields that `conditions.find_changes` reads from a measurement."""
 

@@ -21,7 +21,7 @@ from apps.api.query_params import parse_confirm, require_empty_request
 from apps.api.views.base import BaseViewSet, post_action
 from apps.capacity import schemas
 from apps.capacity.measurement import services as measurement_services
-from apps.capacity.measurement.request_parsing import parse_measurement_request
+from apps.capacity.measurement.services import parse_measurement_request
 from apps.capacity.models import MeasurementState
 from apps.capacity.reports import html_export
 from apps.jobspec.base import Model, Name

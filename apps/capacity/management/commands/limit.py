@@ -28,8 +28,8 @@ class Command(ReportCommand):
         actions = parser.add_subparsers(dest="action", required=True)
         add_subcommand(actions, "list", "the limits in force, and the requests that wait for approval")
 
-        asking = add_subcommand(actions, "request", "ask for a limit; what is left out is as recommended")
-        asking.add_argument("id", type=int, metavar="MEASUREMENT")
+        requesting = add_subcommand(actions, "request", "ask for a limit; what is left out is as recommended")
+        requesting.add_argument("id", type=int, metavar="MEASUREMENT")
         approving = add_subcommand(actions, "approve", "put a requested limit in force")
         rejecting = add_subcommand(actions, "reject", "turn a request down")
         for action in (approving, rejecting, add_subcommand(actions, "withdraw", "take your own request back")):
@@ -39,18 +39,18 @@ class Command(ReportCommand):
         lowering = add_subcommand(actions, "lower", "cap every limit of a class at once, with no approval")
         lowering.add_argument("name", metavar="CLASS")
 
-        for action in (asking, lowering):
+        for action in (requesting, lowering):
             action.add_argument("--per-host", type=int, metavar="N", help="jobs at once on one host")
             action.add_argument("--per-group", type=int, metavar="N", help="jobs at once in one browser")
             action.add_argument("--reason", default="", help="why, for the record")
         lowering.add_argument("--ceiling", type=int, metavar="N", help="jobs at once in the whole fleet")
-        asking.add_argument(
+        requesting.add_argument(
             "--emergency-memory",
             type=float,
             metavar="SHARE",
             help="the margin is lost when less than this share of memory is available, as in 0.15",
         )
-        asking.add_argument("--on-margin-lost", choices=MarginAction.values, help="what happens then")
+        requesting.add_argument("--on-margin-lost", choices=MarginAction.values, help="what happens then")
 
     def act(self, actor: User, **options: Any) -> None:
         permissions.require_role(actor)

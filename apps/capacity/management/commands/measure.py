@@ -12,7 +12,7 @@ from django.core.management.base import CommandParser
 
 from apps.capacity.management.base import MeasurementCommand
 from apps.capacity.measurement import services as measurement_services
-from apps.capacity.measurement.request_parsing import parse_measurement_request
+from apps.capacity.measurement.services import parse_measurement_request
 from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.reports import terminal
 from apps.core.db.outages import OutageLog
@@ -73,10 +73,7 @@ class Command(MeasurementCommand):
             raise Refusal(f"{measurement} ended as {measurement.state}.")
 
     def _follow(self, measurement: Measurement) -> None:
-        """Print progress until the measurement ends.
-
-        This polls, because it may run on the measured host, where LISTEN would wake it for every trial job's events.
-        """
+        """Poll and print progress until the end. On the measured host, LISTEN would wake this for every trial job."""
         self.write_status(f"{measurement} has begun. Ctrl-C cancels it.")
         status_query = Measurement.objects.filter(pk=measurement.pk).values_list("state", "progress")
         printed_steps, printed_progress, cleanup_at = 0, "", 0.0

@@ -58,8 +58,8 @@ def render_decider(limit_request: LimitRequest | None) -> str:
     if limit_request is None or limit_request.decided_at is None:
         return NOTHING
     own = [cells.label("Own approval")] if limit_request.is_own_approval else []
-    decider = cells.joined([cells.link(limit_request.decided_by), *own], " ")
-    return cells.stacked([decider, cells.with_note("", cells.timestamp(limit_request.decided_at))])
+    decider = cells.spaced(cells.link(limit_request.decided_by), *own)
+    return cells.stacked([decider, cells.note(cells.timestamp(limit_request.decided_at))])
 
 
 def _get_request(limit: Limit) -> LimitRequest | None:
@@ -67,10 +67,7 @@ def _get_request(limit: Limit) -> LimitRequest | None:
 
 
 def refresh_staleness(limit: "LimitRow") -> list[Banner]:
-    """Check the limit's evidence again, update the instance in memory, and return a banner if it is stale.
-
-    The stored basis lags a change by some seconds.
-    """
+    """Update the instance's basis, since the stored one lags by seconds, and return a banner if it is stale."""
     if limit.ended_at or limit.is_left or not (limit_request := _get_request(limit)):
         return []
     changes = conditions.find_changes(limit_request.measurement)
@@ -109,7 +106,16 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
     return handle_form(request, form, act, title="Lower the limit", button="Lower", crumbs=crumbs, notice=notice)
 
 
-class LimitAdmin(ConsoleAdmin):
+class CapacityAdmin(ConsoleAdmin):
+    """The base of the pages of measurements, limit requests and limits, which all begin with measuring a class."""
+
+    ordering = ["-id"]
+
+    def get_list_buttons(self, user: User) -> Iterator[Button]:
+        yield Button("Choose a class to measure", cells.url(WorkloadClass))
+
+
+class LimitAdmin(CapacityAdmin):
     list_display = ["limit", "status", "workload_class", "hosts", "release", "approved"]
     list_filter = [
         condition_filter("state", {"in_force": Q(ended_at=None), "stale": STALE, "ended": Q(ended_at__isnull=False)}),
@@ -117,7 +123,6 @@ class LimitAdmin(ConsoleAdmin):
         name_filter("region", Region),
         name_filter("release", Release),
     ]
-    ordering = ["-id"]
     empty_message = "No limit has been approved, so each host's provisional one applies. Measure a class on its page."
     watches = "limit_request measurement class"
 
@@ -134,20 +139,17 @@ class LimitAdmin(ConsoleAdmin):
         if limit.ended_at:
             return cells.label("Ended")
         if limit.is_left:
-            return cells.stacked([cells.label("Not in use"), cells.with_note("", "the class has left the release")])
+            return cells.stacked([cells.label("Not in use"), cells.note("the class has left the release")])
         causes = ", ".join(limit.causes or ()).replace("_", " ")
         note = "lowered" if limit.basis == LimitBasis.PROVISIONAL else causes and f"changed: {causes}"
-        return cells.stacked([cells.state(LimitBasis(limit.basis)), cells.with_note("", note)])
+        return cells.stacked([cells.state(LimitBasis(limit.basis)), cells.note(note)])
 
     @admin.display(description="Region and shape")
     def hosts(self, limit: Limit) -> str:
-        return cells.stacked([cells.link(limit.region), cells.with_note("", limit.shape or "any shape")])
+        return cells.stacked([cells.link(limit.region), cells.note(limit.shape or "any shape")])
 
     def approved(self, limit: Limit) -> str:
         return render_decider(_get_request(limit))
-
-    def get_list_buttons(self, user: User) -> Iterator[Button]:
-        yield Button("Choose a class to measure", cells.url(WorkloadClass))
 
     def get_sections(self, user: User, limit: "LimitRow") -> Iterator[Section]:
         yield from refresh_staleness(limit)

@@ -21,8 +21,8 @@ from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, ConsoleAdmin, get_admin
-from apps.console.pages.capacity import limit_admin
+from apps.console.pages.base_admin import POST_ONLY, get_admin
+from apps.console.pages.capacity.limit_admin import CapacityAdmin, build_limit_facts, render_decider
 from apps.core import approval_requests
 from apps.core.approval_requests import RequestState
 from apps.core.errors import Conflict
@@ -81,21 +81,20 @@ def _get_old_and_new_limits(limit_request: LimitRequest) -> tuple[Mapping[str, A
 
 
 def _build_change_table(limit_request: LimitRequest, old: Mapping[str, Any], new: Mapping[str, Any]) -> Table:
-    old_facts, new_facts = limit_admin.build_limit_facts(old), limit_admin.build_limit_facts(new)
+    old_facts, new_facts = build_limit_facts(old), build_limit_facts(new)
     rows = [
         Row(name, [name, old_facts[name], value if value == old_facts[name] else cells.strong(value)])
         for name, value in new_facts.items()
     ]
-    headings = ["", cells.joined(["Old limit", cells.state(LimitBasis(old["basis"]))], " "), "New limit"]
+    headings = ["", cells.spaced("Old limit", cells.state(LimitBasis(old["basis"]))), "New limit"]
     measurement = limit_request.measurement
     footer = f"For the release “{measurement.release}” in {measurement.region}, on hosts with {measurement.shape}."
     return Table("The change", headings, rows, footer=footer)
 
 
-class LimitRequestAdmin(ConsoleAdmin):
+class LimitRequestAdmin(CapacityAdmin):
     list_display = ["number", "status", "for_class", "change", "asked", "decided"]
     list_filter = [state_filter(RequestState), name_filter("class", WorkloadClass, "measurement__workload_class")]
-    ordering = ["-id"]
     empty_message = (
         "A limit rises only when someone approves a request. Make one on the page of a conclusive measurement."
     )
@@ -125,10 +124,7 @@ class LimitRequestAdmin(ConsoleAdmin):
         return cells.with_note(cells.link(limit_request.requested_by), cells.timestamp(limit_request.requested_at))
 
     def decided(self, limit_request: LimitRequest) -> str:
-        return limit_admin.render_decider(limit_request)
-
-    def get_list_buttons(self, user: User) -> Iterator[Button]:
-        yield Button("Choose a class to measure", cells.url(WorkloadClass))
+        return render_decider(limit_request)
 
     def get_watches(self, limit_request: LimitRequest) -> str:
         evidence = f"measurement:{limit_request.measurement_id}"
@@ -178,45 +174,46 @@ class LimitRequestAdmin(ConsoleAdmin):
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.path("<pk>/approve/", "approve", self.approve, FORM_METHODS),
-            self.path("<pk>/reject/", "reject", self.reject, FORM_METHODS),
+            self.path("<pk>/approve/", "approve", self.approve),
+            self.path("<pk>/reject/", "reject", self.reject),
             self.path("<pk>/withdraw/", "withdraw", self.withdraw, POST_ONLY),
         ]
 
     def approve(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
-        obstacle = limit_services.find_approval_obstacle(get_user(request), limit_request)
+        user = get_user(request)
+        obstacle = limit_services.find_approval_obstacle(user, limit_request)
         permissions.require(obstacle is None, obstacle or "")
         approval_requests.require_pending(limit_request)
         if request.method != "POST" and limit_services.is_overtaken(limit_request):
             raise Conflict(OVERTAKEN_MESSAGE)
 
-        def approve(form: CommentForm) -> HttpResponse:
-            limit_services.approve(get_user(request), limit_request, **form.cleaned_data)
+        def act(form: CommentForm) -> HttpResponse:
+            limit_services.approve(user, limit_request, **form.cleaned_data)
             messages.success(request, "Approved. The limit is in force.")
             return redirect(cells.object_url(limit_request))
 
         old, new = map(describe_limit, _get_old_and_new_limits(limit_request))
         note = ""
-        if get_user(request) == limit_request.requested_by:
-            warning = limit_services.get_own_approval_warning(get_user(request), limit_request)
+        if user == limit_request.requested_by:
+            warning = limit_services.get_own_approval_warning(user, limit_request)
             note = f"You asked for it and are the only approver, so it is recorded as your own approval. {warning}"
         title = f"Approve this limit for the class {limit_request.measurement.workload_class}?"
         text = f"Old limit: {old}.\nNew limit: {new}. It takes effect at once."
         notice = Banner(title, text, Colour.WARNING if note else Colour.INFO, note.strip())
         form, crumbs = CommentForm(request), self.crumbs(limit_request)
-        return handle_form(request, form, approve, title="Approve", button="Approve", crumbs=crumbs, notice=notice)
+        return handle_form(request, form, act, title="Approve", crumbs=crumbs, notice=notice)
 
     def reject(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
         limit_services.require_can_decide(get_user(request), limit_request.measurement.workload_class)
         approval_requests.require_pending(limit_request)
 
-        def reject(form: CommentForm) -> HttpResponse:
+        def act(form: CommentForm) -> HttpResponse:
             limit_services.reject(get_user(request), limit_request, **form.cleaned_data)
             return redirect(cells.object_url(limit_request))
 
         notice = Banner("Reject this request?", "The limit in force stays as it is.", Colour.WARNING)
         form, crumbs = CommentForm(request), self.crumbs(limit_request)
-        return handle_form(request, form, reject, title="Reject", button="Reject", crumbs=crumbs, notice=notice)
+        return handle_form(request, form, act, title="Reject", crumbs=crumbs, notice=notice)
 
     def withdraw(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
         limit_services.withdraw(get_user(request), limit_request)

@@ -12,21 +12,21 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
-from django.utils.http import content_disposition_header
 
 from apps.capacity import conditions
-from apps.capacity import schemas as capacity_schemas
 from apps.capacity.limits import services as limit_services
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
 from apps.capacity.reports.html_export import render_measurement_html
 from apps.capacity.reports.sections import build_details, build_findings, build_outcome, build_steps
+from apps.capacity.schemas import serialize_measurement
 from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, render_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import FORM_METHODS, POST_ONLY, READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, get_admin
 from apps.console.pages.capacity import limit_request_admin
+from apps.console.pages.capacity.limit_admin import CapacityAdmin
 from apps.core.approval_requests import RequestState
 from apps.core.errors import NotFound, Refusal
 from apps.core.rendering.sections import Banner, Button, Facts, Section
@@ -114,12 +114,7 @@ def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpRes
     )
 
 
-def _as_attachment(response: HttpResponse, name: str) -> HttpResponse:
-    response["Content-Disposition"] = content_disposition_header(True, name) or "attachment"
-    return response
-
-
-class MeasurementAdmin(ConsoleAdmin):
+class MeasurementAdmin(CapacityAdmin):
     list_display = ["number", "status", "workload_class", "recommends", "kind", "host", "release", "asked"]
     list_filter = [
         state_filter(MeasurementState),
@@ -127,7 +122,6 @@ class MeasurementAdmin(ConsoleAdmin):
         name_filter("host", Host),
         name_filter("release", Release),
     ]
-    ordering = ["-id"]
     empty_message = "A measurement finds how many jobs of a class a host can run at once. Start one on a class's page."
     watches = "measurement"
 
@@ -151,9 +145,6 @@ class MeasurementAdmin(ConsoleAdmin):
 
     def asked(self, measurement: Measurement) -> str:
         return cells.with_note(cells.link(measurement.requested_by), cells.timestamp(measurement.created_at))
-
-    def get_list_buttons(self, user: User) -> Iterator[Button]:
-        yield Button("Choose a class to measure", cells.url(WorkloadClass))
 
     def get_watches(self, measurement: Measurement) -> str:
         return f"measurement:{measurement.pk} limit_request class profile route isolation_policy release"
@@ -195,18 +186,19 @@ class MeasurementAdmin(ConsoleAdmin):
     def get_extra_urls(self) -> list[URLPattern]:
         return [
             self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
-            self.path("<pk>/request/", "request", limit_request_admin.request_limit_view, FORM_METHODS),
-            self.path("<pk>/json/", "json", self.as_json, READ_METHODS),
-            self.path("<pk>/html/", "html", self.as_html, READ_METHODS),
+            self.path("<pk>/request/", "request", limit_request_admin.request_limit_view),
+            self.path("<pk>/json/", "json", self.download_json, READ_METHODS),
+            self.path("<pk>/html/", "html", self.download_html, READ_METHODS),
         ]
 
     def cancel(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
         measurement_services.cancel(get_user(request), measurement)
         return redirect(cells.object_url(measurement))
 
-    def as_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        response = JsonResponse(capacity_schemas.serialize_measurement(measurement), json_dumps_params={"indent": 2})
-        return _as_attachment(response, f"measurement-{measurement.pk}.json")
+    def download_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        headers = {"Content-Disposition": f'attachment; filename="measurement-{measurement.pk}.json"'}
+        return JsonResponse(serialize_measurement(measurement), json_dumps_params={"indent": 2}, headers=headers)
 
-    def as_html(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        return _as_attachment(HttpResponse(render_measurement_html(measurement)), f"measurement-{measurement.pk}.html")
+    def download_html(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
+        headers = {"Content-Disposition": f'attachment; filename="measurement-{measurement.pk}.html"'}
+        return HttpResponse(render_measurement_html(measurement), headers=headers)

@@ -18,7 +18,7 @@ from apps.console.components.changelist import name_filter
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user, render
 from apps.console.pages import event_admin
-from apps.console.pages.base_admin import FORM_METHODS, READ_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin
 from apps.console.pages.capacity.planner_forms import PeakForm, PlanForm, QueryForm, ScalingForm
 from apps.core.errors import Refusal
 from apps.core.models import Event
@@ -77,7 +77,7 @@ def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
     if domain := plan.largest_domain:
         label = cells.label(domain.verdict.capitalize(), _VERDICTS[domain.verdict].colour)
         rate = _format_rate(domain.surviving_rate)
-        yield f"Without {domain.name} ({pluralize(domain.hosts, 'host')})", cells.joined([rate, label], " ")
+        yield f"Without {domain.name} ({pluralize(domain.hosts, 'host')})", cells.spaced(rate, label)
     if plan.busy_slots is not None and plan.mean_s:
         mean = f"at a mean of {_format_seconds(plan.mean_s)}"
         yield "Busy slots", cells.with_note(format_number(plan.busy_slots), mean)
@@ -89,7 +89,7 @@ def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
         yield "Lead time", cells.with_note(_format_seconds(plan.lead_time_s), f"({stages})")
     if plan.measurements:
         cited = ", ".join(f"Measurement {pk}" for pk in plan.measurements)
-        yield "Evidence", cells.joined([cited, cells.label("Stale", Colour.WARNING) if plan.stale else ""], " ")
+        yield "Evidence", cells.spaced(cited, cells.label("Stale", Colour.WARNING) if plan.stale else "")
 
 
 def _build_plan_sections(form: PlanForm) -> Iterator[Section]:
@@ -99,10 +99,10 @@ def _build_plan_sections(form: PlanForm) -> Iterator[Section]:
         yield Banner("Bear in mind", "\n".join(plan.notes), Colour.WARNING if plan.stale else Colour.NEUTRAL)
     yield Facts("Plan", dict(_build_plan_facts(plan)))
     below, above = cells.label("Below the peak", Colour.DANGER), cells.label("Allows the peak", Colour.SUCCESS)
-    rows = []
-    for index, ceiling in enumerate(plan.ceilings):
-        verdict = below if ceiling.below_peak else above
-        rows.append(Row(index, [cells.wrapped(ceiling.what.capitalize()), _format_rate(ceiling.rate), verdict]))
+    rows = cells.numbered_rows(
+        [cells.wrapped(ceiling.what.capitalize()), _format_rate(ceiling.rate), below if ceiling.below_peak else above]
+        for ceiling in plan.ceilings
+    )
     if rows:
         yield Table("Shared ceilings, the lowest first", ["Ceiling", "Highest peak", "Against this peak"], rows)
 
@@ -118,7 +118,7 @@ def _build_demand_row(demand: autoscaling.ClassDemand) -> Row:
 
 def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
     advice = autoscaling.recommend_hosts(form.build_request(autoscaling.ScalingRequest))
-    title = f"{advice.region} should have {pluralize(advice.desired_hosts, 'host')}"
+    title = f"The region {advice.region} should have {pluralize(advice.desired_hosts, 'host')}"
     now = f"Serving now: {advice.serving_hosts}. Starting: {advice.starting_hosts}."
     if advice.lead_time_s:
         now += f" A new host takes up to {_format_seconds(advice.lead_time_s)} to become ready."
@@ -127,7 +127,7 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
         for name, count in advice.dedicated_hosts.items()
     ]
     colour = Colour.WARNING if advice.desired_hosts > advice.serving_hosts else Colour.INFO
-    yield Banner(f"The region {title}", "\n".join([*dedicated, now]), colour)
+    yield Banner(title, "\n".join([*dedicated, now]), colour)
     demands = [_build_demand_row(demand) for demand in advice.classes if demand.has_work]
     headings = ["Class", "Arriving", "Running", "Queued", "Time a job", "Slots needed"]
     conclusion = " ".join(advice.reasons[len(demands) :])
@@ -137,7 +137,7 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
     rows = []
     for host, removal in zip(hosts, host_removal.assess_removal(region, hosts), strict=True):
         verdict = cells.label("Safe", Colour.SUCCESS) if removal.safe else cells.label("Not yet", Colour.WARNING)
-        reasons = cells.joined([*(obstacle.message for obstacle in removal.obstacles), removal.first], " ")
+        reasons = cells.spaced(*(obstacle.message for obstacle in removal.obstacles), removal.first)
         rows.append(Row(host.pk, [cells.link(host), verdict, cells.wrapped(reasons)]))
     headings = ["Host", "Removal", "Why, and what to do first"]
     yield Table("Removing one host now", headings, rows, "The region has no host.")
@@ -173,12 +173,11 @@ class PeakAdmin(ConsoleAdmin):
             note = "An estimate, for the hosts that serve now. Other classes count by their scheduled peaks alone."
             verdict = _VERDICTS[forecast.verdict]
             yield Banner(str(verdict), forecast.summary, verdict.colour, note)
-        lead_time = _format_seconds((row.starts_at - row.warm_from).total_seconds())
         facts: dict[str, object] = {
             "Class": cells.link(row.workload_class),
             "Region": cells.link(row.region),
             "Rate": _format_rate(row.rate),
-            "Lead time": lead_time,
+            "Lead time": _format_seconds((row.starts_at - row.warm_from).total_seconds()),
             "Groups are warm from": cells.timestamp(row.warm_from),
             "Starts": cells.timestamp(row.starts_at),
             "Ends": cells.timestamp(row.ends_at),
@@ -201,8 +200,8 @@ class PeakAdmin(ConsoleAdmin):
         return [
             self.path("plan/", "plan", self._plan, READ_METHODS),
             self.path("autoscale/", "autoscale", self._autoscale, READ_METHODS),
-            self.path("add/", "add", self._add, FORM_METHODS),
-            self.path("<pk>/delete/", "delete", self._delete, FORM_METHODS),
+            self.path("add/", "add", self._add),
+            self.path("<pk>/delete/", "delete", self._delete),
         ]
 
     def _plan(self, request: HttpRequest) -> HttpResponse:
@@ -232,4 +231,4 @@ class PeakAdmin(ConsoleAdmin):
 
         text = f"Hosts will keep no groups warm for {_format_rate(row.rate)} of {row.workload_class}."
         notice, form = Banner(f"Delete {row}?", text, Colour.WARNING), ReasonForm(request)
-        return handle_form(request, form, act, title="Delete", button="Delete", crumbs=self.crumbs(row), notice=notice)
+        return handle_form(request, form, act, title="Delete", crumbs=self.crumbs(row), notice=notice)

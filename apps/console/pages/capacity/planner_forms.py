@@ -1,7 +1,7 @@
 """The planner's forms. Their fields have the API's names, and the API's pydantic models validate them."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from django import forms
 from django.http import HttpRequest
@@ -44,9 +44,8 @@ class _StagesField(forms.CharField):
 
 class _PlannerForm(ConsoleForm):
     def build_request(self, model: type[M]) -> M:
-        values = {
-            name: value for name, value in self.cleaned_data.items() if value not in (None, "") and name != "reason"
-        }
+        values = {name: value for name, value in self.cleaned_data.items() if value not in (None, "")}
+        values.pop("reason", None)
         return validate_model(model, values)
 
 
@@ -78,10 +77,10 @@ class PlanForm(QueryForm):
     connections_per_host = _integer_field("Connections of one host", "Empty: counted from its groups.")
     max_hosts = _integer_field("Maximum of hosts")
 
-    _MAIN: ClassVar = ["class", "region", "peak_rate", "per_host_rate", "hosts", "lose_hosts"]
-    _MORE: ClassVar = {
-        "Slots and memory": ["mean_s", "slot_memory_mb", "shared_memory_mb"],
-        "Lead time and failure domains": ["stages_s", "provisioning_s", "hosts_per_domain"],
+    _FIELDSETS = {
+        "Peak and hosts": ["class", "region", "peak_rate", "per_host_rate", "hosts", "lose_hosts"],
+        "Slots and memory (optional)": ["mean_s", "slot_memory_mb", "shared_memory_mb"],
+        "Lead time and failure domains (optional)": ["stages_s", "provisioning_s", "hosts_per_domain"],
     }
 
     def __init__(self, request: HttpRequest) -> None:
@@ -92,10 +91,9 @@ class PlanForm(QueryForm):
         self.fields["region"] = _choice_field("Region", _get_region_names(), "The class's first")
 
     def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
-        yield "Peak and hosts", [self[name] for name in self._MAIN]
-        for heading, names in self._MORE.items():
-            yield f"{heading} (optional)", [self[name] for name in names]
-        shown = {*self._MAIN, *(name for names in self._MORE.values() for name in names)}
+        for heading, names in self._FIELDSETS.items():
+            yield heading, [self[name] for name in names]
+        shown = {name for names in self._FIELDSETS.values() for name in names}
         yield "Shared ceilings (optional)", [field for field in self if field.name not in shown]
 
 
@@ -106,9 +104,8 @@ class ScalingForm(QueryForm):
 
     def __init__(self, request: HttpRequest) -> None:
         regions = _get_region_names()
-        super().__init__(
-            request, {"region": next(iter(regions), ""), "reserve": autoscaling.DEFAULT_RESERVE, "min_hosts": 1}
-        )
+        defaults = {"region": next(iter(regions), ""), "reserve": autoscaling.DEFAULT_RESERVE, "min_hosts": 1}
+        super().__init__(request, defaults)
         self.fields = {"region": _choice_field("Region", regions)} | self.fields
 
 
@@ -123,16 +120,9 @@ class PeakForm(_PlannerForm):
 
     def __init__(self, request: HttpRequest) -> None:
         super().__init__(request)
-        class_names = [
-            candidate.name
-            for candidate in WorkloadClass.objects.order_by("name")
-            if peaks.can_schedule(get_user(request), candidate)
-        ]
+        classes = WorkloadClass.objects.order_by("name")
+        choices = [(row.name, row.name) for row in classes if peaks.can_schedule(get_user(request), row)]
         # A CharField, so that the service rejects another user's class and gives its reason.
-        workload_class = forms.CharField(
-            label="Class", widget=forms.Select(choices=[(name, name) for name in class_names])
-        )
-        self.fields = {
-            "class": workload_class,
-            "region": _choice_field("Region", _get_region_names(), "The class's first"),
-        } | self.fields
+        workload_class = forms.CharField(label="Class", widget=forms.Select(choices=choices))
+        region = _choice_field("Region", _get_region_names(), "The class's first")
+        self.fields = {"class": workload_class, "region": region} | self.fields
