@@ -39,9 +39,8 @@ def create_pending(host: Host, kind: GroupKind, limit: int) -> Group:
 
 def start(group: Group, worker: ProcessRef) -> bool:
     """Make the worker the group's only owner. Return false if it has one, as when a task is delivered twice."""
-    return GROUP_LIFECYCLE.move(
-        group, GroupState.STARTING, fields={"processes": [worker], "heartbeat_at": Now(), "started_at": Now()}
-    )
+    fields = {"processes": [worker], "heartbeat_at": Now(), "started_at": Now()}
+    return GROUP_LIFECYCLE.move(group, GroupState.STARTING, fields=fields)
 
 
 @transaction.atomic

@@ -65,10 +65,8 @@ class MachineInfo:
 
 @dataclass(frozen=True)
 class HostReleases:
-    """The ids of the releases that a host needs, and of those that it has installed."""
-
     needed: set[int]
-    """The releases that are active for a class that the host may run."""
+    """The ids of the releases that are active for a class that the host may run."""
     installed: set[int]
 
     @property
@@ -159,16 +157,15 @@ def register(options: HostOptions, machine_info: MachineInfo, agent: ProcessRef)
     previous = Host.objects.filter(name=options.name).first()
     if previous and previous.processes:
         _require_previous_agent_stopped(previous, machine)
-    dedicated_to = options.dedicated_to and get_by_name(
-        WorkloadClass.objects.all(), options.dedicated_to, "--dedicated-to"
-    )
+    class_name = options.dedicated_to
+    dedicated_to = get_by_name(WorkloadClass.objects.all(), class_name, "--dedicated-to") if class_name else None
     host, _ = Host.objects.update_or_create(
         name=options.name,
         defaults={
             "region": get_by_name(Region.objects.all(), options.region, "--region"),
             "zone": options.zone,
             "network_class": options.network_class,
-            "dedicated_to": dedicated_to or None,
+            "dedicated_to": dedicated_to,
             "machine": machine,
             # The previous agent's groups may still be running, and must claim nothing under the new options.
             "state": HostState.STOPPED,
@@ -227,10 +224,7 @@ def _get_ready_state(host: Host) -> HostState:
 
 
 def update_standby(host: Host, *, is_missing_release: bool) -> None:
-    """Put a host that lacks an active release on standby, or back to ready.
-
-    A rolling deploy then halts with the old hosts still serving.
-    """
+    """Keep a host on standby while it lacks an active release, so a rolling deploy halts with the old hosts serving."""
     if host.state in OPERATIONAL_STATES and is_missing_release != (host.state == HostState.STANDBY):
         HOST_LIFECYCLE.move(host, HostState.STANDBY if is_missing_release else HostState.READY, wake=True)
 
@@ -255,12 +249,10 @@ def heartbeat(host: Host, sample: HostSample, pace: StartPace, processes: Iterab
     figures = memory, disk, sample.cpu_busy, sample.cpu_pressure, str(pace.shortage), pace.interval_s
     pids = sample.resources.pids
     pids_max, pids_available = (pids.limit, pids.available) if pids else (None, None)
+    params = [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at]
     has_shortage_changed = pace.shortage != host.shortage
     with transaction.atomic() if has_shortage_changed else nullcontext():
-        rows = raw_sql.fetch_all(
-            sql.HOST_HEARTBEAT,
-            [*figures, pids_max, pids_available, json.dumps(list(processes)), host.pk, host.joined_at],
-        )
+        rows = raw_sql.fetch_all(sql.HOST_HEARTBEAT, params)
         if rows and has_shortage_changed:
             event_log.record(
                 "host.starts_stopped" if pace.shortage else "host.starts_resumed",

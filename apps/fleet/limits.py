@@ -30,7 +30,7 @@ class EffectiveLimit:
     """0 while the class is kept off the host."""
     per_group: int
     carried: int
-    """How many of the class's jobs would fill the host. Each takes 1/carried of it, and all classes share one whole."""
+    """How many of the class's jobs would fill the host. Each uses 1/carried of it, which no other job can use."""
     basis: str = LimitBasis.PROVISIONAL
     ceiling: int | None = None
     """The maximum of running jobs in the whole fleet."""

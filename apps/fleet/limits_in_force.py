@@ -1,4 +1,4 @@
-"""A region's releases, limits, breaches, reservations and restraints, loaded in one statement for every claim."""
+"""A region's releases, and the fleet's limits, breaches, reservations and restraints, loaded in one statement."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -50,16 +50,12 @@ class LimitsInForce:
 
     def get_host_incident(self, host_id: int, *levels: Level) -> int | None:
         """Return the id of the incident that restrains the host at one of these levels, or None."""
-        for restraint in self.restraints:
-            if restraint.host_id == host_id and restraint.level in levels:
-                return restraint.incident_id
-        return None
+        own = (restraint for restraint in self.restraints if restraint.host_id == host_id)
+        return next((restraint.incident_id for restraint in own if restraint.level in levels), None)
 
     def get_class_incident(self, class_id: int, *levels: Level) -> int | None:
-        for restraint in self.restraints:
-            if restraint.class_id == class_id and restraint.level in levels:
-                return restraint.incident_id
-        return None
+        own = (restraint for restraint in self.restraints if restraint.class_id == class_id)
+        return next((restraint.incident_id for restraint in own if restraint.level in levels), None)
 
     def get_stopping_incident(self, host_id: int) -> int | None:
         return self.get_host_incident(host_id, Level.STOPPED, Level.OUT)

@@ -3,35 +3,24 @@
 from django.db.models.functions import Now
 
 from apps.core.states import Mode
-from apps.fleet import hosts
-from apps.fleet.models import (
-    HEARTBEAT_TIMEOUT,
-    Group,
-    GroupState,
-    HostState,
-    Level,
-    Reservation,
-    ReservationState,
-    Restraint,
-)
+from apps.fleet import hosts, limits_in_force
+from apps.fleet.models import HEARTBEAT_TIMEOUT, Group, GroupState, HostState
 
 
 def get_fleet_problem() -> str | None:
     """Return why no job could run now, or None. The message is public, so it names no host or class."""
-    live = list(hosts.live())
-    if live and all(host.state == HostState.STANDBY and not hosts.get_releases(host).serving for host in live):
-        return "No host holds an active release."
-    if not live:
+    if not (live := list(hosts.live())):
         return "No host is ready."
+    if all(host.state == HostState.STANDBY and not hosts.get_releases(host).serving for host in live):
+        return "No host holds an active release."
     if not (serving := [host for host in live if host.mode == Mode.SERVING]):
         return "Every host is paused, draining or retired."
-    reserved = set(Reservation.objects.exclude(state=ReservationState.ENDED).values_list("host", flat=True))
-    if not (serving := [host for host in serving if host.pk not in reserved]):
+    in_force = limits_in_force.load(serving[0].region_id)  # it has every region's reservations and restraints
+    if not (serving := [host for host in serving if host.pk not in in_force.reservations]):
         return "Every host is reserved for trial jobs."
-    stopped = set(Restraint.objects.filter(level__in=[Level.STOPPED, Level.OUT]).values_list("host", flat=True))
     if not (starting := [host for host in serving if not host.shortage]):
         return f"Every host is short of {' or '.join(sorted({host.shortage for host in serving}))}."
-    if not (starting := [host for host in starting if host.pk not in stopped]):
+    if not (starting := [host for host in starting if not in_force.get_stopping_incident(host.pk)]):
         return "An incident has stopped every host."
     responsive = Group.objects.filter(host__in=starting, mode=Mode.SERVING, heartbeat_at__gt=Now() - HEARTBEAT_TIMEOUT)
     if responsive.filter(state__in=[GroupState.ACTIVE, GroupState.DRAINING], ready_at__isnull=False).exists():
@@ -40,7 +29,7 @@ def get_fleet_problem() -> str | None:
 
 
 def get_host_problem(name: str) -> str | None:
-    """Return why the host is not ready, or None, so that a rolling deploy stops no old host for one that is not."""
+    """Return why the host is not ready, or None. A rolling deploy waits for this before it stops an old host."""
     host = hosts.live().filter(name=name).first() if name.isprintable() else None
     if host is None:
         return "That host is not ready."

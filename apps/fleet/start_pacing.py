@@ -1,7 +1,4 @@
-"""Slowing or stopping a host's job starts when it is short of memory, disk, processes or CPU.
-
-This module has no database access, and never changes a limit.
-"""
+"""Slowing or stopping job starts, without changing any limit, on a host short of memory, disk, processes or CPU."""
 
 import math
 from dataclasses import dataclass

@@ -32,6 +32,7 @@ class JobState(State):
 OPEN_STATES = [JobState.QUEUED, JobState.RUNNING]
 _IS_QUEUED = Q(finished_at=None) & ~Q(state="running")
 """The condition of the indexes that claims use. `sql.IS_QUEUED_FOR_CLAIMS` says why it is not `state="queued"`."""
+QUEUE_ORDER = ("queued_at", "created_at")
 
 JOB_LIFECYCLE = StateMachine(
     "job",
@@ -44,6 +45,10 @@ JOB_LIFECYCLE = StateMachine(
         JobState.EXPIRED: {JobState.QUEUED},
     },
 )
+
+
+def _partial_index(name: str, fields: list[str], condition: Q) -> models.Index:
+    return models.Index(name=name, fields=fields, condition=condition)
 
 
 class RecurringJob(models.Model):
@@ -140,63 +145,35 @@ class Job(models.Model):
             models.Index(fields=["created_at"], name="job_newest"),
             models.Index(fields=["workload_class", "created_at"], name="job_newest_of_class"),
             models.Index(fields=["submitter", "created_at"], name="job_newest_of_submitter"),
-            models.Index(
-                fields=["state", "created_at"],
-                condition=Q(state__in=["running", "failed", "cancelled", "expired"]),
-                name="job_newest_in_state",
+            _partial_index(
+                "job_newest_in_state",
+                ["state", "created_at"],
+                Q(state__in=["running", "failed", "cancelled", "expired"]),
             ),
-            models.Index(
-                fields=["error_code", "created_at"], condition=~Q(error_code=""), name="job_newest_with_error"
+            _partial_index("job_newest_with_error", ["error_code", "created_at"], ~Q(error_code="")),
+            _partial_index("job_queue", ["workload_class", "region", "queued_at"], Q(state="queued", trial_host=None)),
+            _partial_index(
+                "job_front_of_queue",
+                ["workload_class", "region", *QUEUE_ORDER],
+                _IS_QUEUED & Q(trial_host=None, is_behind=False),
             ),
-            models.Index(
-                fields=["workload_class", "region", "queued_at"],
-                condition=Q(state="queued", trial_host=None),
-                name="job_queue",
+            _partial_index(
+                "job_trial_queue",
+                ["trial_host", "workload_class", *QUEUE_ORDER],
+                _IS_QUEUED & Q(trial_host__isnull=False),
             ),
-            models.Index(
-                fields=["workload_class", "region", "queued_at", "created_at"],
-                condition=_IS_QUEUED & Q(trial_host=None, is_behind=False),
-                name="job_front_of_queue",
-            ),
-            models.Index(
-                fields=["trial_host", "workload_class", "queued_at", "created_at"],
-                condition=_IS_QUEUED & Q(trial_host__isnull=False),
-                name="job_trial_queue",
-            ),
-            models.Index(
-                fields=["reservation"],
-                condition=Q(reservation__isnull=False, input_removed=False),
-                name="job_of_reservation",
-            ),
-            models.Index(
-                fields=["recurring_job", "created_at"], condition=Q(recurring_job__isnull=False), name="job_recurring"
-            ),
-            models.Index(
-                fields=["recurring_job"],
-                condition=Q(recurring_job__isnull=False, finished_at=None),
-                name="job_recurring_open",
-            ),
-            models.Index(
-                fields=["identity", "finished_at", "queued_at", "created_at"],
-                condition=Q(identity__isnull=False),
-                name="job_of_identity",
-            ),
-            models.Index(
-                fields=["finished_at"],
-                condition=Q(finished_at__isnull=False, trial_host__isnull=False),
-                name="job_ended_trial",
-            ),
-            models.Index(fields=["start_by"], condition=Q(state="queued"), name="job_expiry"),
-            models.Index(
-                fields=["identity", "queued_at"],
-                condition=Q(state="queued", identity__isnull=False),
-                name="job_identity_queue",
-            ),
+            _partial_index("job_of_reservation", ["reservation"], Q(reservation__isnull=False, input_removed=False)),
+            _partial_index("job_recurring", ["recurring_job", "created_at"], Q(recurring_job__isnull=False)),
+            _partial_index("job_recurring_open", ["recurring_job"], Q(recurring_job__isnull=False, finished_at=None)),
+            _partial_index("job_of_identity", ["identity", "finished_at", *QUEUE_ORDER], Q(identity__isnull=False)),
+            _partial_index("job_ended_trial", ["finished_at"], Q(finished_at__isnull=False, trial_host__isnull=False)),
+            _partial_index("job_expiry", ["start_by"], Q(state="queued")),
+            _partial_index("job_identity_queue", ["identity", "queued_at"], Q(state="queued", identity__isnull=False)),
             *(
-                models.Index(
-                    fields=["workload_class", "finished_at"],
-                    condition=Q(finished_at__isnull=False, **{f"{part}_removed": False}),
-                    name=f"job_keeps_{part}",
+                _partial_index(
+                    f"job_keeps_{part}",
+                    ["workload_class", "finished_at"],
+                    Q(finished_at__isnull=False, **{f"{part}_removed": False}),
                 )
                 for part in ("artifacts", "diagnostics", "input")
             ),
@@ -278,7 +255,6 @@ class JobInput(models.Model):
         return self.key.decrypt(self.encrypted_webhook, inputs.WEBHOOK).decode()
 
     def read_assets(self) -> dict[str, bytes]:
-        """Return the content of each asset, by its name."""
         rows = self.assets.values_list("encrypted_name", "encrypted_data")
         return {self._decrypt_asset_name(name): self.key.decrypt(data, inputs.ASSET_DATA) for name, data in rows}
 
@@ -330,7 +306,7 @@ class Attempt(models.Model):
         indexes = [
             models.Index(fields=["route", "started_at"], name="attempt_by_route"),
             models.Index(fields=["counts_for", "started_at"], name="attempt_by_class"),
-            models.Index(fields=["id"], condition=Q(has_stray_files=True), name="attempt_with_stray_files"),
+            _partial_index("attempt_with_stray_files", ["id"], Q(has_stray_files=True)),
         ]
         constraints = [models.UniqueConstraint(fields=["job", "number"], name="one_attempt_per_number")]
 
@@ -371,11 +347,9 @@ class Lease(models.Model):
 
     class Meta:
         indexes = [
-            models.Index(fields=["group"], condition=Q(released_at=None), name="lease_holds_slot"),
-            models.Index(fields=["id"], condition=Q(fenced=True), name="lease_fenced"),
-            models.Index(
-                fields=["identity", "ended_at"], condition=Q(identity__isnull=False), name="lease_of_identity"
-            ),
+            _partial_index("lease_holds_slot", ["group"], Q(released_at=None)),
+            _partial_index("lease_fenced", ["id"], Q(fenced=True)),
+            _partial_index("lease_of_identity", ["identity", "ended_at"], Q(identity__isnull=False)),
         ]
         constraints = [
             models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_lease_per_job"),

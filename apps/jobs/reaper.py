@@ -8,8 +8,7 @@ import time
 from apps.core.db.plan_cache import has_rows
 from apps.fleet import hosts
 from apps.fleet.models import HEARTBEAT_TIMEOUT
-from apps.jobs.lifecycle import attempt_finish, leases
-from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle import attempt_finish, leases, transitions
 from apps.jobs.models import Job
 from apps.jobs.trials import reservations
 
@@ -17,7 +16,7 @@ _MAX_GAP_S = HEARTBEAT_TIMEOUT.total_seconds() / 3
 _GRACE_S = HEARTBEAT_TIMEOUT.total_seconds() / 2
 _DEADLINE_HANDLERS = (
     (leases.expired(), attempt_finish.fence_expired_leases),
-    (Job.objects.overdue(), job_transitions.expire_overdue),
+    (Job.objects.overdue(), transitions.expire_overdue),
     (reservations.expired(), reservations.end_expired),
 )
 _LATE_HOSTS = hosts.silent_for(HEARTBEAT_TIMEOUT / 2)
@@ -52,7 +51,7 @@ def end_overdue() -> None:
 
 
 def reap(contact: DatabaseContact) -> bool:
-    """Handle every deadline that has passed. Return true if none can come in the next seconds unless a job arrives."""
+    """Handle every deadline that has passed. Return true if there is no job, reservation or late host to watch."""
     is_idle = not any(map(has_rows, _WITH_DEADLINES))
     if not is_idle:
         end_overdue()

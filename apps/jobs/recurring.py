@@ -29,7 +29,6 @@ def get_next_time(recurring: RecurringJob) -> datetime | None:
 
 
 def get_submitter(recurring: RecurringJob) -> User:
-    """Return the user in whose name its jobs are submitted."""
     return recurring.run_as or recurring.workload_class.owner
 
 

@@ -34,7 +34,7 @@ def get_by_route(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteS
     stats = {route.pk: RouteStats() for route in routes}
     connect_ms = dict.fromkeys(stats, 0.0)
     ended = Attempt.objects.filter(route__in=stats, started_at__gte=Now() - window, finished_at__isnull=False)
-    ended = ended.exclude(counts_for=None)
+    ended = ended.exclude(counts_for=None)  # trial jobs
     sums = {name: Sum(Cast(KT(f"traffic__{name}"), FloatField()), default=0.0) for name in _TRAFFIC_FIELDS}
     for row in ended.values("route", "error_kind").annotate(attempts=Count("*"), **sums).order_by("error_kind"):
         total = stats[row["route"]]
@@ -53,5 +53,4 @@ def get_by_route(window: timedelta, routes: Iterable[Route]) -> dict[int, RouteS
 
 
 def get_by_window(route: Route) -> dict[str, RouteStats]:
-    """Return the route's statistics for each window, by the window's name."""
     return {name: get_by_route(window, [route])[route.pk] for name, window in WINDOWS.items()}

@@ -1,6 +1,6 @@
 """Hand-written SQL for the statements that every job runs: admit, claim, start, renew, finish, and the API's reads.
 
-A statement with a CTE named `changed` is run by `event_log.record_with_change`, which logs its event in the same trip.
+A statement with a CTE named `changed` is run by `event_log.record_with_change`, which adds the INSERT of its event.
 """
 
 from typing import NamedTuple
@@ -69,14 +69,16 @@ JOB_BY_IDEMPOTENCY_KEY = f"""
 CLASS_QUEUE_BOUND = ModelColumns(WorkloadClass, "class", only=["id", "name", "mode", "queue_max_jobs"])
 LOCK_CLASS = f"SELECT {CLASS_QUEUE_BOUND} FROM policies_workloadclass class WHERE id = %s FOR NO KEY UPDATE"
 LOCK_CLASS_FOR_KEY_SHARE = "SELECT FROM policies_workloadclass WHERE id = %s FOR KEY SHARE"
+ENQUEUE_COLUMNS = (
+    *("id", "workload_class_id", "region_id", "profile_id", "identity_id", "submitter_id", "idempotency_key"),
+    *("request_digest", "retry_of_id", "recurring_job_id", "timeout_s", "repeatable"),
+)
 ENQUEUE = f"""
     changed AS (
         INSERT INTO jobs_job AS job (
-            id, workload_class_id, region_id, profile_id, identity_id, submitter_id, idempotency_key, request_digest,
-            retry_of_id, recurring_job_id, timeout_s, repeatable, is_behind, queued_at, due_at, start_by,
+            {", ".join(ENQUEUE_COLUMNS)}, is_behind, queued_at, due_at, start_by,
             state, attempt_count, is_proof, warnings, error_code, artifacts_removed, diagnostics_removed, input_removed)
-        SELECT %(id)s, %(class)s, %(region)s, %(profile)s, %(identity)s, %(submitter)s, %(key)s, %(digest)s,
-            %(retry_of)s, %(recurring_job)s, %(timeout_s)s, %(repeatable)s, %(is_behind)s, due, due, due + %(max_wait)s,
+        SELECT {", ".join(f"%({column})s" for column in ENQUEUE_COLUMNS)}, %(is_behind)s, due, due, due + %(max_wait)s,
             'queued', 0, false, '[]', '', false, false, false
         FROM greatest(statement_timestamp(), %(not_before)s::timestamptz) AS due
         WHERE {QUEUE_LENGTH} < %(max_jobs)s
@@ -233,7 +235,7 @@ LOCK_HOST = f"SELECT {HOST}, statement_timestamp() FROM fleet_host host WHERE id
 GROUPS_WITH_SLOTS = f"""
     SELECT id, release_id, pool, coalesce(sandboxed, false),
            coalesce(reservation_id, 0) = %(reservation)s AND {GROUP_IS_SERVING}
-               AND heartbeat_at > statement_timestamp() - make_interval(secs => %(heartbeat_age_s)s),
+               AND heartbeat_at > statement_timestamp() - make_interval(secs => %(max_age)s),
            (SELECT json_agg(json_build_array(
                        (SELECT workload_class_id FROM jobs_job WHERE id = lease.job_id),
                        (SELECT extract(epoch FROM statement_timestamp() - started_at)

@@ -13,7 +13,7 @@ from apps.core.events import event_log
 from apps.core.events.event_log import PgNotification
 from apps.core.events.pg_listener import CONNECTED, PgListener
 from apps.jobs import reaper
-from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle import transitions
 from apps.jobs.models import OPEN_STATES, Job, JobState
 
 POLL_INTERVAL_S = 5
@@ -28,10 +28,8 @@ def wait_for_end(job: Job, timeout_s: float) -> bool:
     with closing(PgListener(event_log.EVENTS_CHANNEL)) as listener:
         while not job.has_ended and (remaining_s := deadline - time.monotonic()) > 0:
             with outage.retrying():
-                notifications = listener.wait(min(remaining_s, POLL_INTERVAL_S))
-                if not any(
-                    notification == CONNECTED or notification.subject == str(job.pk) for notification in notifications
-                ):
+                received = listener.wait(min(remaining_s, POLL_INTERVAL_S))
+                if not any(message == CONNECTED or message.subject == str(job.pk) for message in received):
                     reaper.end_overdue()  # no agent or web may be running to do it
                 job.refresh_from_db()
     return job.has_ended
@@ -82,7 +80,7 @@ class JobWaiters:
         """Ask for all the remembered jobs to be cancelled, in one statement."""
         if job_ids := self._abandoned[:]:
             with closing(db.connection):
-                job_transitions.mark_for_cancellation(job_ids)
+                transitions.mark_for_cancellation(job_ids)
             del self._abandoned[: len(job_ids)]
 
     def _wake(self, subject: str) -> None:

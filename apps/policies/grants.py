@@ -24,12 +24,11 @@ def prefetch_grants() -> Prefetch:
 
 def get_roles(user: User) -> UserRoles:
     held = user.grants.all()
-    roles = [grant.role for grant in held if not grant.workload_class] + [ADMIN] * user.is_superuser
+    roles = [grant.role for grant in held if not grant.workload_class] + ([ADMIN] if user.is_superuser else [])
     return UserRoles(sorted(roles), sorted(grant.workload_class.name for grant in held if grant.workload_class))
 
 
 def set_roles(user: User, new_roles: UserRoles) -> None:
-    """Replace the user's roles."""
     user.is_superuser = user.is_staff = ADMIN in new_roles.roles
     user.save(update_fields=["is_superuser", "is_staff"])
     Grant.objects.filter(user=user).delete()

@@ -86,10 +86,10 @@ def revoke(actor: User, approval: ProfileApproval, *, reason: str = "") -> None:
 
 def copy_revocations(actor: User, workload_class: WorkloadClass, region: Region, left: Release, to: Release) -> None:
     """Revoke on the release `to` the profiles that were revoked on `left`, so that a rollback does not restore them."""
-    on_left = ProfileApproval.objects.filter(workload_class=workload_class, region=region, release=left)
-    revoked = on_left.filter(end_reason=REVOKED).exclude(profile__in=on_left.filter(ended_at=None).values("profile"))
-    scope = {"workload_class": workload_class, "region": region, "release": to}
-    for approval in in_force().filter(**scope, profile__in=revoked.values("profile")):
+    scope = {"workload_class": workload_class, "region": region}
+    approved_again = in_force().filter(**scope, release=left).values("profile")
+    revoked = ProfileApproval.objects.filter(**scope, release=left, end_reason=REVOKED).values("profile")
+    for approval in in_force().filter(**scope, release=to, profile__in=revoked).exclude(profile__in=approved_again):
         _end(actor, approval, REVOKED, f"It was revoked on {left}.")
 
 

@@ -31,6 +31,5 @@ def approved_profile_ids(class_id: str, region_id: str, *release_ids: str) -> st
 
 def access_has_expired(user_id: str) -> str:
     """Return the SQL form of `accounts.EXPIRED`."""
-    return (
-        f"EXISTS (SELECT FROM core_provideraccount WHERE user_id = {user_id} AND expires_at <= statement_timestamp())"
-    )
+    return f"""EXISTS (
+        SELECT FROM core_provideraccount WHERE user_id = {user_id} AND expires_at <= statement_timestamp())"""

@@ -128,7 +128,7 @@ def _format_refusal(person: ProviderClaims, known: User | None, groups_claim: st
             f"The provider knows you, but sent no “{groups_claim}” claim, so you have no role here. Either you are in "
             "no group, or an admin must have the provider send the claim that LOADLINE_OIDC_GROUPS_CLAIM names."
         )
-    shown = ", ".join(person.groups[:20]) + ", …" * (len(person.groups) > 20)
+    shown = ", ".join(person.groups[:20]) + (", …" if len(person.groups) > 20 else "")
     return (
         "The provider knows you, but none of your groups has a role in Loadline. Ask an admin to put you in a group "
         f"that has one, or to give one of yours a role. Your groups: {shown or 'none'}."

@@ -26,13 +26,11 @@ RATIONED_WAIT_SHARE = 1 / 8
 """While a class recovers from a backlog, a job may wait only this share of the queue's maximum age."""
 
 
-def check_capacity(
-    job: Job, route: Route, eligible: Sequence[EligibleHost], max_wait_s: float, due_in_s: float
-) -> None:
+def check_capacity(job: Job, route: Route, hosts: Sequence[EligibleHost], max_wait_s: float, due_in_s: float) -> None:
     """Raise a Refusal if the job cannot be queued now. This takes no lock, so refusals never wait for each other."""
     workload_class = job.workload_class
     _require_serving(workload_class)
-    live = [host for host in eligible if host.is_live]
+    live = [host for host in hosts if host.is_live]
     if live and all(host.shortage == Shortage.DISK for host in live):
         raise Unavailable("Every host that could run the job is short of disk.", retry_after_s=OPERATOR_RETRY_AFTER_S)
     in_force = limits_in_force.load(job.region_id)
@@ -99,12 +97,11 @@ def _estimate_capacity(
         for host in hosts
         if not host.shortage and (limit := in_force.get_current_limit(host, workload_class.pk)).per_host
     }
-    hosts = list(allowed)
     slots = sum(limit.per_host for limit in allowed.values())
-    hosts_by_id = {host.pk: host for host in hosts}
+    hosts_by_id = {host.pk: host for host in allowed}
     params = {"class": workload_class.pk, "hosts": list(hosts_by_id), "min_attempts": MIN_ATTEMPTS_TO_FORECAST}
     [(hold_s, holders)] = raw_sql.fetch_all(sql.SLOT_USAGE.format(max_attempts=40 + 2 * slots), params)
-    if not hosts or not hold_s:
+    if not allowed or not hold_s:
         return None
     own_slots, other_slots, other_weights = 0, 0.0, {}
     for class_id, weight, host_id, count in holders or []:
@@ -123,7 +120,7 @@ def _estimate_capacity(
         weight=workload_class.weight,
         other_slots=other_slots,
         other_weight=sum(other_weights.values()),
-        starts_per_s=sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in hosts),
+        starts_per_s=sum(1 / host.start_interval_s if host.start_interval_s else math.inf for host in allowed),
         max_slots=max_slots,
         route_starts_per_s=(route.max_starts_per_minute or math.inf) / 60,
         route_starts_left=ceilings.count_starts_left(route),
@@ -139,10 +136,8 @@ def lock_class(class_id: int) -> WorkloadClass:
 
 def _require_serving(workload_class: WorkloadClass) -> None:
     if workload_class.mode != Mode.SERVING:
-        raise AdmissionPaused(
-            f"The class {workload_class} is {workload_class.mode}, and takes no new jobs until it is resumed.",
-            retry_after_s=OPERATOR_RETRY_AFTER_S,
-        )
+        message = f"The class {workload_class} is {workload_class.mode}, and takes no new jobs until it is resumed."
+        raise AdmissionPaused(message, retry_after_s=OPERATOR_RETRY_AFTER_S)
 
 
 def build_queue_full_error(workload_class: WorkloadClass, wait_s: float) -> QueueFull:

@@ -18,8 +18,7 @@ _MIN_HTML_BYTES = 1024
 _HTML_MEMBER = re.compile(rb'"html"\s*+:\s*+"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 # Up to 1 MB of a JSON string, which does not end inside a character, an escape or a surrogate pair.
 _STRING_CHUNK = re.compile(
-    rb"(?:[^\\]{1,4096}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,256}+",
-    re.DOTALL,
+    rb"(?:[^\\]{1,4096}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]..\\u....|\\u....|\\.){1,256}+", re.DOTALL
 )
 
 

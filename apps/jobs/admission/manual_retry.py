@@ -117,9 +117,8 @@ def get_retryable_jobs(
     jobs = workload_class.jobs.filter(~Exists(Job.objects.filter(retry_of=OuterRef("pk"))))
     jobs = jobs.without_trials().filter(state__in=_RETRYABLE_STATES)
     if not (permissions.can_operate(actor) or permissions.can_manage(actor, workload_class)):
-        permissions.require(
-            permissions.can_submit(actor, workload_class), f"{actor} may not run jobs of {workload_class} again."
-        )
+        message = f"{actor} may not run jobs of {workload_class} again."
+        permissions.require(permissions.can_submit(actor, workload_class), message)
         jobs = jobs.filter(submitter=actor)
     if code is not None:
         if not code.isidentifier():

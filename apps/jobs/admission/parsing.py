@@ -247,12 +247,8 @@ def _check_limits(upload: Upload, limits: JobLimits) -> None:
         raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "assets")
     level = [upload.fields]
     for _ in range(limits.json_depth):
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, dict | list)
-        ]
+        contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [inner for values in contents for inner in values if isinstance(inner, dict | list)]
     if level:
         raise TooLarge(f"The JSON is nested past the limit of {limits.json_depth} levels.")
     if len(json.dumps(upload.fields.get("recording"), default=str, skipkeys=True)) > _MAX_RECORDING_MB * MB:

@@ -29,10 +29,7 @@ _cache: dict[Hashable, _CachedRefusal] = {}
 
 @contextmanager
 def cache_refusals(key: Hashable) -> Iterator[None]:
-    """Raise the cached refusal for this key, or else run the block and cache the Overloaded that it raises.
-
-    The key must be equal for jobs that would get the same response.
-    """
+    """Raise the key's cached refusal, or run the block and cache its Overloaded. Jobs with one key share a refusal."""
     last, now = _cache.get(key), time.monotonic()
     if last and last.streak >= MIN_STREAK and now < last.at + last.ttl_s:
         raise last.refusal(last.message, retry_after_s=last.retry_after_s)

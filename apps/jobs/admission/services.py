@@ -14,6 +14,7 @@ from apps.core.db import name_lookup, raw_sql
 from apps.core.encryption import DataKey
 from apps.core.errors import (
     DestinationDenied,
+    Forbidden,
     IdempotencyConflict,
     Invalid,
     NoEligibleHost,
@@ -42,8 +43,6 @@ _MAX_SCHEDULE_AHEAD = timedelta(days=366)
 
 
 class RegionRoute(NamedTuple):
-    """A class's route in one region."""
-
     region: Region
     route: Route
     approved_profile_ids: list[int]
@@ -83,9 +82,8 @@ def submit(
 ) -> Job:
     """Queue a job, or raise a Refusal. If the idempotency key was used before, return the job that it queued."""
     workload_class, routes = _load_policy(upload.class_name)
-    permissions.require(
-        permissions.can_submit(actor, workload_class), f"{actor} may not submit to the class {workload_class}.", "class"
-    )
+    if not permissions.can_submit(actor, workload_class):
+        raise Forbidden(f"{actor} may not submit to the class {workload_class}.", "class")
     submission = parse_submission(upload, workload_class.limits)
     validate_idempotency_key(idempotency_key)
     if idempotency_key and batch_index is not None:
@@ -120,8 +118,6 @@ def _find_by_idempotency_key(actor: User, key: str, digest: str) -> Job | None:
 
 
 class ResolvedRequest(NamedTuple):
-    """The route, profile, identity and eligible hosts that policy gives a request."""
-
     region_route: RegionRoute
     profile: Profile
     identity: Identity | None
@@ -202,34 +198,18 @@ def _resolve_identity(request: JobRequest, workload_class: WorkloadClass) -> Ide
             raise Invalid("A step fills in a secret, so the job needs the identity that has it.", "identity")
         return None
     identity = name_lookup.get_by_name(Identity.objects.all(), request.identity, "identity")
-    permissions.require(
-        identity.workload_class_id == workload_class.pk,
-        f"The identity {identity} does not belong to the class {workload_class}.",
-        "identity",
-    )
+    if identity.workload_class_id != workload_class.pk:
+        raise Forbidden(f"The identity {identity} does not belong to the class {workload_class}.", "identity")
     if request.secret_names and (missing := request.secret_names - {secret.key for secret in identity.secrets.all()}):
-        raise Invalid(
-            f"The identity {identity} has no secret named {min(missing)!r}.",
-            "recording" if request.recording else "steps",
-        )
+        place = "recording" if request.recording else "steps"
+        raise Invalid(f"The identity {identity} has no secret named {min(missing)!r}.", place)
     return identity
 
 
 def _enqueue(job: Job, submission: Submission) -> None:
     request, encrypted = submission.request, _encrypt(submission)
-    values = {
-        "id": job.pk,
+    values = {column: getattr(job, column) for column in sql.ENQUEUE_COLUMNS} | {
         "class": job.workload_class_id,
-        "region": job.region_id,
-        "profile": job.profile_id,
-        "identity": job.identity_id,
-        "submitter": job.submitter_id,
-        "key": job.idempotency_key,
-        "digest": job.request_digest,
-        "retry_of": job.retry_of_id,
-        "recurring_job": job.recurring_job_id,
-        "timeout_s": job.timeout_s,
-        "repeatable": job.repeatable,
         "not_before": request.not_before,
         "max_wait": timedelta(seconds=_get_max_wait_s(request, job.workload_class)),
         **encrypted.columns,

@@ -28,21 +28,20 @@ def build_response(artifact: Artifact) -> HttpResponseBase:
         file = storage.open_file(artifact)
     except FileNotFoundError:
         raise NotFound("The artifact's file is no longer in storage.") from None
-    response: HttpResponseBase
-    if artifact.bytes <= MAX_UNSTREAMED_BYTES:
-        with file:
-            response = HttpResponse(file.read())
-    else:
-        response = StreamingHttpResponse(_FileChunks(file))
-    is_plain = re.fullmatch(r"[ -~]+/[ -~]+", artifact.content_type)
-    response["Content-Type"] = artifact.content_type if is_plain else "application/octet-stream"
-    response["Content-Length"] = str(artifact.bytes)
-    response["Content-Disposition"] = content_disposition_header(True, artifact.name) or "attachment"
-    response["Content-Security-Policy"] = "sandbox; default-src 'none'"
-    response["Cross-Origin-Resource-Policy"] = "same-origin"
-    response["X-Content-Type-Options"] = "nosniff"
-    response["Cache-Control"] = "private, no-store"
-    return response
+    is_valid_type = re.fullmatch(r"[ -~]+/[ -~]+", artifact.content_type)
+    headers = {
+        "Content-Type": artifact.content_type if is_valid_type else "application/octet-stream",
+        "Content-Length": str(artifact.bytes),
+        "Content-Disposition": content_disposition_header(True, artifact.name) or "attachment",
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+        "Cross-Origin-Resource-Policy": "same-origin",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "private, no-store",
+    }
+    if artifact.bytes > MAX_UNSTREAMED_BYTES:
+        return StreamingHttpResponse(_FileChunks(file), headers=headers)
+    with file:
+        return HttpResponse(file.read(), headers=headers)
 
 
 class _FileChunks:

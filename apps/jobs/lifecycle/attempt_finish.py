@@ -18,7 +18,7 @@ from apps.fleet.models import GROUP_LIFECYCLE, Group, GroupState
 from apps.identities import sessions
 from apps.identities.sessions import SessionKey
 from apps.jobs import sql
-from apps.jobs.admission import parsing as job_parsing
+from apps.jobs.admission.parsing import can_act
 from apps.jobs.lifecycle import leases, transitions
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import Artifact, ContextState, Lease
@@ -71,7 +71,7 @@ def record_login_attempt(claim: Claim) -> bool:
 
 def _may_have_acted(claim: Claim, outcome: AttemptOutcome) -> bool:
     bundle = claim.spec.bundle
-    return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and job_parsing.can_act(bundle))
+    return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and can_act(bundle))
 
 
 def _close_attempt(
@@ -100,18 +100,16 @@ def _fence(lease_id: int, candidates: QuerySet[Lease], failure: Failure) -> None
     if not candidates.filter(pk=lease_id).update(ended_at=Now(), fenced=True):
         return
     lease = Lease.objects.select_related("attempt", "job__input", "identity").get(pk=lease_id)
-    job = lease.job
+    job, attempt, identity = lease.job, lease.attempt, lease.identity
     event_log.record("lease.fenced", lease.pk, job=job.pk, group=lease.group_id, error_code=failure.code)
     assert lease.ended_at
     _close_attempt(lease, lease.ended_at, failure, None, [])
-    if lease.identity:
-        sessions.record_login_result(
-            lease.identity, job.pk, lease.attempt.started_at, is_accepted=False, is_refused=False
-        )
+    if identity:
+        sessions.record_login_result(identity, job.pk, attempt.started_at, is_accepted=False, is_refused=False)
         if not job.trial_host_id:
-            sessions.record_overrun(lease.identity, job.pk)
-        if lease.attempt.assignment["storage"] == Storage.SAVE:
-            sessions.mark_uncertain(SessionKey(lease.identity.pk, job.profile_id, job.region_id))
+            sessions.record_overrun(identity, job.pk)
+        if attempt.assignment["storage"] == Storage.SAVE:
+            sessions.mark_uncertain(SessionKey(identity.pk, job.profile_id, job.region_id))
     transitions.retry_or_fail(job.pk, failure, may_have_acted=job.input.acts)
 
 

@@ -54,9 +54,8 @@ def start(job: Job, group: Group, route: Route, began_at: float, *, has_ceiling:
     if job.identity and job.identity.needs_login and job.workload_class.login:
         raise JobFailed(_build_login_failure(job.identity))
     try:
-        session = (
-            sessions.check_out(SessionKey(job.identity_id, job.profile_id, job.region_id)) if job.identity_id else None
-        )
+        session_key = SessionKey(job.identity_id, job.profile_id, job.region_id) if job.identity_id else None
+        session = sessions.check_out(session_key) if session_key else None
         spec = _build_spec(job, route, session)
     except CannotDecrypt as error:
         raise JobFailed(Failure(ErrorKind.INFRASTRUCTURE, error.code, str(error))) from None
@@ -148,20 +147,19 @@ def _build_assignment(job: Job, route: Route, device: DeviceProfile) -> dict[str
 
 
 def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> AttemptSpec:
-    stored = job.input
-    work, workload_class = Work.model_validate(stored.work), job.workload_class
+    work, workload_class = Work.model_validate(job.input.work), job.workload_class
     if not job.is_proof and (mismatch := workload_class.get_function_mismatch(has_params=work.params is not None)):
         raise JobFailed(Failure(ErrorKind.POLICY, "function_changed", mismatch))
     if session and isinstance(workload_class.login, Undecryptable):
         raise workload_class.login.error
-    bundle = None if (html := stored.html) is None else HtmlBundle(html, stored.read_assets())
+    bundle = None if (html := job.input.html) is None else HtmlBundle(html, job.input.read_assets())
     return AttemptSpec(
         work=work,
         route=route.rules(),
         timeout_s=job.timeout_s,
         bundle=bundle,
         device=job.profile.device(),
-        limits=job.workload_class.limits,
+        limits=workload_class.limits,
         session=session.storage if session else None,
         secrets=secrets.get_values(job.identity_id) if job.identity_id else {},
         login=Login.model_validate(workload_class.login) if session and workload_class.login else None,

@@ -17,10 +17,10 @@ from apps.core.errors import NoEligibleHost, ProfileNotApproved
 from apps.core.events import event_log
 from apps.core.failures import ErrorKind, Failure
 from apps.fleet import eligibility, hosts, limits_in_force
-from apps.jobs import permissions as job_permissions
 from apps.jobs import sql
 from apps.jobs.lifecycle import retries
-from apps.jobs.models import JOB_LIFECYCLE, Attempt, Job, JobState
+from apps.jobs.models import JOB_LIFECYCLE, QUEUE_ORDER, Attempt, Job, JobState
+from apps.jobs.permissions import can_cancel
 from apps.jobs.queue import claimable
 from apps.machine import sandbox
 from apps.policies import permissions, profile_approvals
@@ -101,10 +101,8 @@ def _has_sandboxed_host(job: Job) -> bool:
 
 def cancel(actor: User, job: Job) -> None:
     """Check the actor's permission, then cancel the job. A job that has already ended is left unchanged."""
-    permissions.require(
-        job_permissions.can_cancel(actor, job),
-        "Only a job's submitter, its class's owner or an operator can cancel it.",
-    )
+    message = "Only a job's submitter, its class's owner or an operator can cancel it."
+    permissions.require(can_cancel(actor, job), message)
     request_cancellation(job.pk, actor)
 
 
@@ -123,7 +121,7 @@ def request_cancellation(job_id: UUID, actor: User | None = None) -> None:
 def mark_for_cancellation(job_ids: Sequence[UUID]) -> None:
     """Request the cancellation of many jobs in one statement, and leave the rest to their workers and the reaper."""
     unfinished = Job.objects.filter(pk__in=job_ids, finished_at=None, cancel_requested_at=None)
-    locked = unfinished.order_by("queued_at", "created_at").select_for_update(no_key=True)  # in the order of claims
+    locked = unfinished.order_by(*QUEUE_ORDER).select_for_update(no_key=True)  # in the order of claims
     # No host claims a job that is past its `start_by`, and `expire_overdue` then ends it as cancelled.
     Job.objects.filter(pk__in=locked).update(cancel_requested_at=Now(), start_by=Least("start_by", Now()))
 
@@ -132,7 +130,7 @@ def mark_for_cancellation(job_ids: Sequence[UUID]) -> None:
 def cancel_queued(job_ids: Sequence[UUID]) -> None:
     """Cancel those of the jobs that have not started."""
     # Lock in queue order, because a claim locks its job and then the next job of the same identity.
-    queued = Job.objects.queued().filter(pk__in=job_ids).order_by("queued_at", "created_at")
+    queued = Job.objects.queued().filter(pk__in=job_ids).order_by(*QUEUE_ORDER)
     for job in queued.select_for_update(no_key=True):
         _move_to_final_state(job, JobState.CANCELLED, CANCELLED, cancel_requested_at=Now())
 

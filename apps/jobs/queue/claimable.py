@@ -21,7 +21,7 @@ class JobQueue:
         return {class_id: since for class_id, since, _ in raw_sql.fetch_all(self.statements.waiting_since, self.params)}
 
     def count_waiting(self, limit: int) -> dict[int, tuple[datetime, int]]:
-        """Return that time and the number of claimable jobs, up to `limit`, for each class.
+        """Return, for each class, when its first claimable job was queued and how many it has, up to `limit`.
 
         PostgreSQL plans this statement on every call, because its LIMIT is a parameter.
         """

@@ -32,8 +32,7 @@ _CAPACITY_REASONS = (WaitingFor.SLOT, WaitingFor.ROUTE, WaitingFor.CEILING)
 
 def get_wait_reasons(jobs: Iterable[Job]) -> dict[UUID, WaitingFor]:
     """Return the reason for each of the jobs that is queued, by job id."""
-    queued = [job.pk for job in jobs if job.state == JobState.QUEUED]
-    if not queued:
+    if not (queued := [job.pk for job in jobs if job.state == JobState.QUEUED]):
         return {}
     get_live_hosts, load_limits = cache(hosts.get_live_with_releases), cache(limits_in_force.load)
     reasons, class_reasons = {}, {}

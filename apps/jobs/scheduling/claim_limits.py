@@ -63,10 +63,7 @@ class ClaimLimits:
         )
 
     def should_canary_skip(self, job: Job) -> bool:
-        """Return true if this is a canary's group and the job's profile is not approved on the canary's release.
-
-        The job would fail there, so it is left for the active release.
-        """
+        """Return true if this is a canary's group, and the job would fail as its profile is not approved there."""
         release_id = self.group.release_id
         if self.is_trial or release_id == self.in_force.get_active_release_id(job.workload_class_id):
             return False

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
 
 from django.db import IntegrityError, transaction
 
@@ -17,14 +16,14 @@ from apps.fleet import groups, limits_in_force
 from apps.fleet import sql as fleet_sql
 from apps.fleet.models import HEARTBEAT_TIMEOUT, OPERATIONAL_STATES, Group, Host
 from apps.jobs import sql
-from apps.jobs.lifecycle import attempt_start
-from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle import attempt_start, transitions
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import Job
 from apps.jobs.queue import ceilings, claimable
 from apps.jobs.queue.claimable import JobQueue
 from apps.jobs.scheduling import placement
 from apps.jobs.scheduling.claim_limits import ClaimLimits
+from apps.jobs.scheduling.placement import AvailableGroup, UsedSlot
 from apps.policies.models import ClassRoute, Route
 
 _NO_ROUTE = Failure(ErrorKind.POLICY, "route_missing", "The job's class no longer has a route in the job's region.")
@@ -76,32 +75,23 @@ def _claim_from(job_queue: JobQueue, group: Group, *, is_polling: bool) -> Claim
     return None
 
 
-class _RunningJob(NamedTuple):
-    group_id: int
-    class_id: int
-    release_id: int
-    age_s: float
-
-
 def _lock_host(group: Group) -> tuple[Host, datetime]:
     """Lock the host's row, which every claim does, so that its slots cannot change until the commit."""
     (row,) = map(iter, raw_sql.fetch_all(sql.LOCK_HOST, [group.host_id]))
     return fleet_sql.HOST.read(row), next(row)
 
 
-def _load_groups(claiming_group: Group) -> tuple[list[_RunningJob], list[placement.AvailableGroup]]:
-    """Return the jobs that hold the host's slots, and the host's groups that could start another."""
-    params = {
-        "host": claiming_group.host_id,
-        "reservation": claiming_group.reservation_id or 0,
-        "heartbeat_age_s": _MAX_HEARTBEAT_AGE_S,
-    }
-    running, available = [], []
+def _load_groups(limits: ClaimLimits) -> tuple[list[UsedSlot], list[AvailableGroup], float]:
+    """Return the host's used slots, its groups that could start a job, and the seconds since its last start."""
+    params = {"host": limits.host.pk, "reservation": limits.group.reservation_id or 0, "max_age": _MAX_HEARTBEAT_AGE_S}
+    used_slots, available, since_last_s = [], [], math.inf
     for group_id, release_id, pool, sandboxed, is_available, leases in raw_sql.fetch_all(sql.GROUPS_WITH_SLOTS, params):
-        running += [_RunningJob(group_id, class_id, release_id, age_s) for class_id, age_s in leases or ()]
+        for class_id, age_s in leases or ():
+            used_slots.append(limits.build_used_slot(class_id, release_id, group_id))
+            since_last_s = min(since_last_s, max(0, age_s))
         if is_available:
-            available.append(placement.AvailableGroup(group_id, release_id, pool, sandboxed))
-    return running, available
+            available.append(AvailableGroup(group_id, release_id, pool, sandboxed))
+    return used_slots, available, since_last_s
 
 
 def _load_class_routes(class_ids: Iterable[int], host: Host) -> dict[int, ClassRoute]:
@@ -126,18 +116,16 @@ def _claim_one(
     # not take after all, which is harmless only while the other hosts poll.
     if is_polling and not any(map(job_queue.lock_next, waiting_since)):
         return None
-    running, available = _load_groups(group)
     limits = ClaimLimits(host, group, limits_in_force.load(host.region_id), is_trial)
-    used_slots = [limits.build_used_slot(slot.class_id, slot.release_id, slot.group_id) for slot in running]
+    used_slots, available, since_last_s = _load_groups(limits)
     if placement.is_full(used_slots):
         return None
-    since_last_s = min((max(0, slot.age_s) for slot in running), default=math.inf)
     if since_last_s < host.start_interval_s:
         raise StartTooSoon(host.start_interval_s - since_last_s)
     class_routes = _load_class_routes(waiting_since, host)
     for class_id in waiting_since.keys() - class_routes.keys():
         if job := job_queue.lock_next(class_id):
-            job_transitions.fail_queued(job, _NO_ROUTE)
+            transitions.fail_queued(job, _NO_ROUTE)
             raise _StaleSnapshot
 
     waiting_classes = {
@@ -183,7 +171,7 @@ def _start_within_ceilings(
     try:
         claimed = attempt_start.start(job, group, route, began_at, has_ceiling=bool(ceiling) or is_counted)
     except JobFailed as error:
-        job_transitions.fail_queued(job, error.failure)
+        transitions.fail_queued(job, error.failure)
         raise _StaleSnapshot from None
     if not group.pool:
         groups.drain(group, "used")

@@ -14,8 +14,7 @@ from apps.core.states import Mode
 from apps.fleet import groups, hosts, limits_in_force
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Host, Reservation, ReservationState
-from apps.jobs.lifecycle import leases
-from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle import leases, transitions
 from apps.jobs.models import OPEN_STATES, Job
 from apps.policies.models import Release, WorkloadClass
 
@@ -119,7 +118,7 @@ def cancel_jobs(reservation: Reservation) -> None:
     unfinished = reservation.jobs.filter(state__in=OPEN_STATES, input_removed=False)
     # Queued jobs first, or they would start in the slots that the running ones free.
     for job_id in unfinished.order_by("state").values_list("pk", flat=True):
-        job_transitions.request_cancellation(job_id)
+        transitions.request_cancellation(job_id)
 
 
 @transaction.atomic

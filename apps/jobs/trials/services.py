@@ -17,7 +17,7 @@ from apps.fleet.models import Host, Reservation, ReservationState
 from apps.identities.models import Identity
 from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import Submission, Upload, parse_submission
-from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle import transitions
 from apps.jobs.models import Artifact, ArtifactPurpose, Job, Lease
 from apps.jobspec.attempt import JobLimits
 from apps.policies import profile_approvals
@@ -83,7 +83,7 @@ def build_workload(workload_class: WorkloadClass, region: Region | None = None) 
         fields["region"] = region.name
     try:
         submission = parse_submission(Upload(fields), workload_class.limits)
-        class_route, profile, identity, eligible = admission.check_policy(submission.request, workload_class)
+        region_route, profile, identity, eligible = admission.check_policy(submission.request, workload_class)
     except Refusal as refusal:
         # The refusal's message may quote the job, which only the class's owner may see.
         message = f"The representative job of the class {workload_class} would be refused, as {refusal.code}."
@@ -96,7 +96,7 @@ def build_workload(workload_class: WorkloadClass, region: Region | None = None) 
     identities = workload_class.identities.prefetch_related("secrets").order_by("name") if identity else []
     secret_names = submission.request.secret_names
     usable = [account for account in identities if secret_names <= {secret.key for secret in account.secrets.all()}]
-    return TrialWorkload(workload_class, submission, class_route.region, class_route.route, profile, usable, eligible)
+    return TrialWorkload(workload_class, submission, region_route.region, region_route.route, profile, usable, eligible)
 
 
 def describe_job(job: Mapping[str, Any]) -> str:
@@ -117,8 +117,6 @@ def describe_job(job: Mapping[str, Any]) -> str:
 
 
 class TrialJobSpec(NamedTuple):
-    """The timing and identity of one trial job."""
-
     due_at: datetime
     start_within_s: float
     timeout_s: float
@@ -132,7 +130,7 @@ def submit_reserved(reservation: Reservation, workload: TrialWorkload, specs: Se
     state = Reservation.objects.select_for_update(no_key=True).values_list("state", flat=True).get(pk=reservation.pk)
     jobs = submit_to_host(reservation.host, workload, specs, reservation)
     if state == ReservationState.ENDED:
-        job_transitions.cancel_queued([job.pk for job in jobs])
+        transitions.cancel_queued([job.pk for job in jobs])
     return jobs
 
 
@@ -165,8 +163,7 @@ def submit_to_host(
 
 def have_cleaned_up(job_ids: Sequence[UUID]) -> bool:
     """Return true if every job closed its own context, released its lease, and left no output or stray file."""
-    clean = Lease.objects.filter(
-        job__in=job_ids, released_at__isnull=False, fenced=False, attempt__has_stray_files=False
-    )
+    released = Lease.objects.filter(job__in=job_ids, released_at__isnull=False)
+    clean = released.filter(fenced=False, attempt__has_stray_files=False)
     outputs = Artifact.objects.filter(job__in=job_ids, purpose=ArtifactPurpose.OUTPUT)
     return clean.count() == len(job_ids) and not outputs.exists()
