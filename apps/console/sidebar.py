@@ -19,7 +19,7 @@ class NavLink(NamedTuple):
         return reverse(f"admin:{self.name}")
 
 
-def _list_link(title: str, model: str, about: str, icon: str = "") -> NavLink:
+def _list(title: str, model: str, about: str, icon: str = "") -> NavLink:
     return NavLink(title, f"{model}_changelist", about, icon)
 
 
@@ -28,62 +28,52 @@ MAIN_LINKS = [
     NavLink(
         "Fleet", "fleet_host_map", "A host runs groups. A group is one browser, with a context for each job.", "dns"
     ),
-    _list_link("Jobs", "jobs_job", "What was submitted, the newest first.", "task_alt"),
+    _list("Jobs", "jobs_job", "What was submitted, the newest first.", "task_alt"),
     NavLink("Try a job", "jobs_job_try", "It is admitted and run like any other job.", "play_circle"),
-    _list_link(
-        "Classes", "policies_workloadclass", "A class is a kind of work, with an owner and a limit.", "category"
-    ),
-    _list_link("Incidents", "incidents_incident", "What Loadline contained, and how it recovered.", "emergency_home"),
+    _list("Classes", "policies_workloadclass", "A class is a kind of work, with an owner and a limit.", "category"),
+    _list("Incidents", "incidents_incident", "What Loadline contained, and how it recovered.", "emergency_home"),
     NavLink("Readiness", "readiness", icon="checklist"),
 ]
 LINK_GROUPS = {
     "Capacity": [
-        _list_link("Measurements", "capacity_measurement", "Load tests of one class, on one release and host shape."),
-        _list_link("Limit requests", "capacity_limitrequest", "A limit changes on a measurement, with an approver."),
-        _list_link("Limits", "fleet_limit", "How many jobs of a class a host runs at once."),
+        _list("Measurements", "capacity_measurement", "Load tests of one class, on one release and host shape."),
+        _list("Limit requests", "capacity_limitrequest", "A limit changes on a measurement, with an approver."),
+        _list("Limits", "fleet_limit", "How many jobs of a class a host runs at once."),
         NavLink("Planner", "fleet_peak_plan", "Whether the fleet carries a peak, also after losing hosts."),
-        _list_link("Peaks", "fleet_peak", "Times of high demand, for which hosts open their groups ahead."),
+        _list("Peaks", "fleet_peak", "Times of high demand, for which hosts open their groups ahead."),
         NavLink("Hosts needed", "fleet_peak_autoscale"),
     ],
     "Upgrades": [
-        _list_link("Releases", "policies_release", "A release is a browser build with its launch options."),
-        _list_link(
-            "Comparisons", "rollouts_comparison", "A candidate against the active release, on a class's own work."
-        ),
-        _list_link("Canaries", "rollouts_canary", "A candidate on a few groups, with live jobs."),
-        _list_link("Promotions", "rollouts_promotion", "Each change of a class's active release, and who reviewed it."),
+        _list("Releases", "policies_release", "A release is a browser build with its launch options."),
+        _list("Comparisons", "rollouts_comparison", "A candidate against the active release, on a class's own work."),
+        _list("Canaries", "rollouts_canary", "A candidate on a few groups, with live jobs."),
+        _list("Promotions", "rollouts_promotion", "Each change of a class's active release, and who reviewed it."),
     ],
     "Policy": [
-        _list_link("Profiles", "policies_profile", "What a page sees of the device: locale, time zone, viewport."),
-        _list_link(
-            "Profile approvals", "policies_profileapproval", "Which profile a class may use, by region and release."
-        ),
-        _list_link("Isolation policies", "policies_isolationpolicy", "What keeps a class's jobs apart from others."),
-        _list_link("Routes", "policies_route", "A region's way out, and the destinations that it allows."),
-        _list_link("Regions", "policies_region", "Where hosts are. Each has routes of its own."),
-        _list_link(
-            "Identities", "identities_identity", "Authorised accounts, each with its stored session and secrets."
-        ),
-        _list_link("Recurring jobs", "jobs_recurringjob", "Jobs that Loadline submits on a schedule."),
+        _list("Profiles", "policies_profile", "What a page sees of the device: locale, time zone, viewport."),
+        _list("Profile approvals", "policies_profileapproval", "Which profile a class may use, by region and release."),
+        _list("Isolation policies", "policies_isolationpolicy", "What keeps a class's jobs apart from others."),
+        _list("Routes", "policies_route", "A region's way out, and the destinations that it allows."),
+        _list("Regions", "policies_region", "Where hosts are. Each has routes of its own."),
+        _list("Identities", "identities_identity", "Authorised accounts, each with its stored session and secrets."),
+        _list("Recurring jobs", "jobs_recurringjob", "Jobs that Loadline submits on a schedule."),
     ],
     "Notifications": [
-        _list_link("Subscriptions", "notifications_subscription", "Who is told of which events, and how."),
-        _list_link(
-            "Deliveries", "notifications_delivery", "A delivery is one event for one receiver, the newest first."
-        ),
+        _list("Subscriptions", "notifications_subscription", "Who is told of which events, and how."),
+        _list("Deliveries", "notifications_delivery", "A delivery is one event for one receiver, the newest first."),
         NavLink("Undelivered", "notifications_delivery_undelivered", "Receivers that fail, and what was given up."),
     ],
     "Records": [
-        _list_link("Event log", "core_event", "Every change of state and of policy."),
-        _list_link("Alerts", "incidents_alert", "Trends that lead towards trouble, each with what to do."),
-        _list_link("Hosts", "fleet_host", "The machines and containers that run groups."),
-        _list_link("Groups", "fleet_group", "A group is one browser process, from launch to exit."),
-        _list_link("Leases", "jobs_lease", "An attempt's right to a slot, and to its identity, until a deadline."),
+        _list("Event log", "core_event", "Every change of state and of policy."),
+        _list("Alerts", "incidents_alert", "Trends that lead towards trouble, each with what to do."),
+        _list("Hosts", "fleet_host", "The machines and containers that run groups."),
+        _list("Groups", "fleet_group", "A group is one browser process, from launch to exit."),
+        _list("Leases", "jobs_lease", "An attempt's right to a slot, and to its identity, until a deadline."),
     ],
     "People": [
-        _list_link("Users", "auth_user", "People and service accounts, with their roles."),
-        _list_link("Provider groups", "policies_providergroup", "The roles that groups at the sign-on provider give."),
-        _list_link("Tokens", "core_token", "For the API. A token has its user's rights."),
+        _list("Users", "auth_user", "People and service accounts, with their roles."),
+        _list("Provider groups", "policies_providergroup", "The roles that groups at the sign-on provider give."),
+        _list("Tokens", "core_token", "For the API. A token has its user's rights."),
     ],
 }
 
@@ -94,6 +84,5 @@ def get_context(request: HttpRequest) -> dict[str, Any]:
     prefixes = [link for link in links if request.path.startswith(link.url)]
     current = max(prefixes, key=lambda link: len(link.url), default=None)
     about = current.about if current and current.url == request.path else ""
-    return {
-        "sidebar": {"main_links": MAIN_LINKS, "link_groups": LINK_GROUPS.items(), "current": current, "about": about}
-    }
+    sidebar = {"main_links": MAIN_LINKS, "link_groups": LINK_GROUPS.items(), "current": current, "about": about}
+    return {"sidebar": sidebar}

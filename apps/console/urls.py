@@ -21,16 +21,7 @@ from apps.identities.models import Identity
 from apps.incidents.models import Alert, Incident
 from apps.jobs.models import Job, Lease, RecurringJob
 from apps.notifications.models import Delivery, Subscription
-from apps.policies.models import (
-    IsolationPolicy,
-    Profile,
-    ProfileApproval,
-    ProviderGroup,
-    Region,
-    Release,
-    Route,
-    WorkloadClass,
-)
+from apps.policies import models as policies
 from apps.rollouts.models import Canary, Comparison, Promotion
 
 admin.site.register(Job, job_admin.JobAdmin)
@@ -43,23 +34,23 @@ admin.site.register(Alert, alert_admin.AlertAdmin)
 admin.site.register(Subscription, subscription_admin.SubscriptionAdmin)
 admin.site.register(Delivery, delivery_admin.DeliveryAdmin)
 admin.site.register(Peak, planner_admin.PeakAdmin)
-admin.site.register(Release, release_admin.ReleaseAdmin)
+admin.site.register(policies.Release, release_admin.ReleaseAdmin)
 admin.site.register(Comparison, comparison_admin.ComparisonAdmin)
 admin.site.register(Canary, canary_admin.CanaryAdmin)
 admin.site.register(Promotion, promotion_admin.PromotionAdmin)
 admin.site.register(Measurement, measurement_admin.MeasurementAdmin)
 admin.site.register(LimitRequest, limit_request_admin.LimitRequestAdmin)
 admin.site.register(Limit, limit_admin.LimitAdmin)
-admin.site.register(WorkloadClass, class_admin.WorkloadClassAdmin)
-admin.site.register(IsolationPolicy, class_admin.IsolationPolicyAdmin)
-admin.site.register(Profile, profile_admin.ProfileAdmin)
-admin.site.register(ProfileApproval, profile_admin.ProfileApprovalAdmin)
-admin.site.register(Route, route_admin.RouteAdmin)
-admin.site.register(Region, route_admin.RegionAdmin)
+admin.site.register(policies.WorkloadClass, class_admin.WorkloadClassAdmin)
+admin.site.register(policies.IsolationPolicy, class_admin.IsolationPolicyAdmin)
+admin.site.register(policies.Profile, profile_admin.ProfileAdmin)
+admin.site.register(policies.ProfileApproval, profile_admin.ProfileApprovalAdmin)
+admin.site.register(policies.Route, route_admin.RouteAdmin)
+admin.site.register(policies.Region, route_admin.RegionAdmin)
 admin.site.register(Identity, identity_admin.IdentityAdmin)
 admin.site.register(RecurringJob, recurring_job_admin.RecurringJobAdmin)
 admin.site.register(User, user_admin.UserAdmin)
-admin.site.register(ProviderGroup, provider_group_admin.ProviderGroupAdmin)
+admin.site.register(policies.ProviderGroup, provider_group_admin.ProviderGroupAdmin)
 admin.site.register(Token, user_admin.TokenAdmin)
 
 urlpatterns = [path("", RedirectView.as_view(pattern_name="admin:index")), path("admin/", admin.site.urls)]

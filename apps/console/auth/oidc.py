@@ -69,8 +69,7 @@ def start_flow(provider: OidcProvider, redirect_uri: str) -> tuple[str, FlowStat
     with _translate_errors(provider):
         request = _build_client(provider).create_authorization_url(redirect_uri)
     state, nonce, code_verifier = request["state"], request["nonce"], request["code_verifier"]
-    flow = FlowState(state=state, nonce=nonce, code_verifier=code_verifier, redirect_uri=redirect_uri)
-    return request["url"], flow
+    return request["url"], FlowState(state=state, nonce=nonce, code_verifier=code_verifier, redirect_uri=redirect_uri)
 
 
 def finish_flow(provider: OidcProvider, flow: FlowState, code: str) -> ProviderClaims:
@@ -147,7 +146,7 @@ def _build_client(provider: OidcProvider) -> Any:
         client_kwargs={"scope": provider.scopes, "code_challenge_method": "S256", "default_timeout": TIMEOUT_S},
     )
     metadata = client.load_server_metadata()
-    for name in _ENDPOINTS + ("userinfo_endpoint",) * bool(metadata.get("userinfo_endpoint")):
+    for name in (*_ENDPOINTS, "userinfo_endpoint") if metadata.get("userinfo_endpoint") else _ENDPOINTS:
         if not is_secure_url(metadata.get(name)):
             raise BadResponse(f"The provider's discovery document has no https:// address for {name}.")
     methods = metadata.get("token_endpoint_auth_methods_supported") or []
@@ -163,9 +162,8 @@ def _translate_errors(provider: OidcProvider) -> Iterator[None]:
     try:
         yield
     except requests.exceptions.SSLError:
-        raise BadResponse(
-            f"{prefix} has no certificate that web trusts. REQUESTS_CA_BUNDLE names a private CA."
-        ) from None
+        fix = "REQUESTS_CA_BUNDLE names a private CA."
+        raise BadResponse(f"{prefix} has no certificate that web trusts. {fix}") from None
     except (requests.ConnectionError, requests.Timeout):
         raise Unavailable(f"{prefix} does not answer. Try again later; a local account still works.") from None
     except requests.HTTPError as error:
@@ -174,10 +172,8 @@ def _translate_errors(provider: OidcProvider) -> Iterator[None]:
             raise Unavailable(f"{prefix} fails with {status}. Try again later; a local account still works.") from None
         raise BadResponse(f"{prefix} answered {status} for {error.response.url}.") from None
     except MismatchingIssuerError:
-        message = (
-            f"{prefix} calls itself otherwise. LOADLINE_OIDC_ISSUER must be the `issuer` in {provider.discovery_url}"
-        )
-        raise BadResponse(f"{message}, to the letter.") from None
+        fix = f"LOADLINE_OIDC_ISSUER must be the `issuer` in {provider.discovery_url}, to the letter."
+        raise BadResponse(f"{prefix} calls itself otherwise. {fix}") from None
     except InvalidIDTokenError as error:
         claim = "exp" if error.error == "expired_token" else getattr(error.__cause__, "claim", None)
         fault = _INVALID_CLAIM_MESSAGES.get(str(claim), f"could not be verified ({error.error})")

@@ -60,9 +60,7 @@ def anchor_target(name: str, text: object) -> str:
 
 
 def link(row: Model | None, text: object = None) -> str:
-    if not row:
-        return NOTHING
-    return anchor(object_url(row), text or row)
+    return anchor(object_url(row), text or row) if row else NOTHING
 
 
 def joined(parts: Iterable[object], separator: str = ", ") -> str:
@@ -127,15 +125,11 @@ def code(text: object) -> str:
 
 def code_spans(text: str) -> str:
     """Render the parts of a sentence that are between backticks as code."""
-    return joined((code(part) if index % 2 else part for index, part in enumerate(text.split("`"))), "")
-
-
-def short_id(job_id: object) -> str:
-    return code(str(job_id)[:8])
+    return concat(*(code(part) if index % 2 else part for index, part in enumerate(text.split("`"))))
 
 
 def job_link(job_id: object) -> str:
-    return anchor(url(Job, "change", job_id), short_id(job_id))
+    return anchor(url(Job, "change", job_id), code(str(job_id)[:8]))
 
 
 def timestamp(at: datetime | None) -> str:

@@ -10,6 +10,7 @@ from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import Choices, Model, Q, QuerySet
 from django.http import HttpRequest
 
+from apps.configuration.entries.changes import get_name_field
 from apps.console.components.rendering import LIVE_HEADER
 from apps.core.db.plan_cache import no_prepared_statements
 from apps.policies.models import WorkloadClass
@@ -49,7 +50,9 @@ def enum_filter(name: str, enum: type[Choices], field: str = "") -> type:
     return choice_filter(name, lambda: enum.choices, lambda value: Q(**{field or name: value}))
 
 
-def name_filter(name: str, model: type[Model], relation: str = "", field: str = "name") -> type:
+def name_filter(name: str, model: type[Model], relation: str = "") -> type:
+    """Return a filter that chooses one of a model's rows by its name."""
+    field = get_name_field(model)
     rows = model._default_manager.order_by(field)
     return choice_filter(
         name,

@@ -3,7 +3,7 @@
 Forms only parse input. A service validates it, and its `Refusal` is shown beside the field at fault.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from django import forms
@@ -13,9 +13,6 @@ from django.urls import reverse
 from apps.console.components.rendering import render
 from apps.core.errors import ErrorDetail, Refusal
 from apps.core.rendering.sections import Banner
-
-Crumbs = Sequence[tuple[str, str]]
-"""The text and URL of each breadcrumb. A form's Cancel button leads to the last."""
 
 
 def get_next_url(request: HttpRequest) -> str:
@@ -53,9 +50,7 @@ class ConsoleForm(forms.Form):
 
 
 def reason_field() -> forms.CharField:
-    return forms.CharField(
-        label="Reason", required=False, help_text="Optional. The log keeps it, for anyone with a role."
-    )
+    return forms.CharField(required=False, help_text="Optional. The log keeps it, for anyone with a role.")
 
 
 def secret_field(label: str, **options: Any) -> forms.CharField:
@@ -70,18 +65,8 @@ class ReasonForm(ConsoleForm):
 F = TypeVar("F", bound=ConsoleForm)
 
 
-def handle_form(
-    request: HttpRequest,
-    form: F,
-    act: Callable[[F], HttpResponse],
-    *,
-    title: str,
-    crumbs: Crumbs,
-    button: str = "",
-    notice: Banner | None = None,
-    **context: Any,
-) -> HttpResponse:
-    """Call `act` with a valid form, and otherwise render the form. Only a POST binds a form, so a GET never acts."""
+def handle_form(request: HttpRequest, form: F, act: Callable[[F], HttpResponse], **page: Any) -> HttpResponse:
+    """Call `act` with a valid form, or else `render_form` with `page`. Only a POST binds a form, so no GET acts."""
     status = 400 if form.is_bound else 200
     if form.is_valid():
         try:
@@ -91,22 +76,11 @@ def handle_form(
             status = refusal.status
     if form.is_bound:
         form.clear_secrets()
-    return render_form(
-        request, form, title=title, button=button, crumbs=crumbs, notice=notice, status=status, **context
-    )
+    return render_form(request, form, status=status, **page)
 
 
 def render_form(
-    request: HttpRequest,
-    form: ConsoleForm,
-    *,
-    title: str,
-    crumbs: Crumbs,
-    button: str = "",
-    notice: Banner | None,
-    status: int,
-    **context: Any,
+    request: HttpRequest, form: ConsoleForm, *, title: str, button: str = "", notice: Banner | None = None, **page: Any
 ) -> HttpResponse:
-    """Render a form below an optional notice. The submit button's text defaults to the title."""
-    context |= {"form": form, "submit_text": button or title, "crumbs": crumbs, "section": notice}
-    return render(request, form.page_template, title, status=status, **context)
+    """Render a form below an optional notice. Its Cancel button leads to the last of the page's `crumbs`."""
+    return render(request, form.page_template, title, form=form, submit_text=button or title, section=notice, **page)

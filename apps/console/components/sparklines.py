@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from django.utils.html import format_html
 
 WIDTH, HEIGHT = 96, 22
+_SVG = (
+    f'<svg class="ll-spark" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" '
+    'aria-label="{title}"><polygon points="{line} {floor}"/><polyline points="{line}"/></svg>'
+)
 Point = tuple[float, float]
 """A time in seconds, and a value."""
 
@@ -27,17 +31,7 @@ def fill_gaps_with_zero(spans: Sequence[tuple[float, float, float]], start: floa
 def draw(points: Sequence[Point], start: float, end: float, title: str, min_y_max: float) -> str:
     """Draw the line on an axis from zero to at least `min_y_max`, so that small changes look small."""
     top = max([min_y_max, *(value for _, value in points)])
-    coordinates = [
-        (WIDTH * (at - start) / (end - start), HEIGHT - 1 - (HEIGHT - 3) * value / top) for at, value in points
-    ]
-    line = " ".join(f"{x:.0f},{y:.1f}" for x, y in coordinates[:1] + coordinates)
-    floor = f"{coordinates[-1][0]:.0f},{HEIGHT} {coordinates[0][0]:.0f},{HEIGHT}" if coordinates else ""
-    return format_html(
-        '<svg class="ll-spark" viewBox="0 0 {0} {1}" role="img" aria-label="{2}">'
-        '<polygon points="{3} {4}"/><polyline points="{3}"/></svg>',
-        WIDTH,
-        HEIGHT,
-        title,
-        line,
-        floor,
-    )
+    pixels = [(WIDTH * (at - start) / (end - start), HEIGHT - 1 - (HEIGHT - 3) * value / top) for at, value in points]
+    line = " ".join(f"{x:.0f},{y:.1f}" for x, y in pixels[:1] + pixels)
+    floor = f"{pixels[-1][0]:.0f},{HEIGHT} {pixels[0][0]:.0f},{HEIGHT}" if pixels else ""
+    return format_html(_SVG, title=title, line=line, floor=floor)

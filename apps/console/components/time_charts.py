@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from django.utils.html import format_html, format_html_join
@@ -20,6 +21,11 @@ _MAX_TIME_TICKS = 6
 _LETTER_WIDTH = 7
 _MAX_LETTER_WIDTH = 9
 """The width on a phone, where letters are larger."""
+_SVG = (
+    f'<svg class="ll-signal" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" font-size="12" fill="currentColor">'
+    "<title>{title} against time</title><desc>{description}</desc>{body}</svg>"
+)
+_LEGEND_ITEM = '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>'
 
 Point = Mapping[str, float]
 """Signal values by name, for the `span_s` seconds that end at the time `at`."""
@@ -64,9 +70,7 @@ class TimeAxis:
 
     def _draw_ticks(self) -> Iterator[str]:
         least_s = (self.end - self.start) / _MAX_TIME_TICKS
-        step_s = next(
-            (interval for interval in _TICK_INTERVALS_S if interval >= least_s), 86_400 * math.ceil(least_s / 86_400)
-        )
+        step_s = next((size for size in _TICK_INTERVALS_S if size >= least_s), 86_400 * math.ceil(least_s / 86_400))
         time_format = "%H:%M:%S" if step_s < 60 else "%H:%M" if step_s < 43_200 else "%m-%d %H:%M"
         for at in range(math.ceil(self.start / step_s) * step_s, int(self.end) + 1, step_s):
             yield f'<path d="M{self.x(at)} {_BOTTOM}v4" stroke="currentColor" opacity="0.5"/>'
@@ -82,10 +86,9 @@ class TimeAxis:
                 last.append(mark)
             else:
                 clusters.append([mark])
-        for first, *rest in clusters:
-            last_one = rest[-1] if rest else first
-            label = f"{first.label}\N{EN DASH}{last_one.label}" if rest else first.label
-            x = self.x((first.at + last_one.at) / 2)
+        for cluster in clusters:
+            label = f"{cluster[0].label}\N{EN DASH}{cluster[-1].label}" if len(cluster) > 1 else cluster[0].label
+            x = self.x((cluster[0].at + cluster[-1].at) / 2)
             yield f'<g class="ll-mark">{_label(x, _TOP - 8, label)}</g>'
 
 
@@ -108,8 +111,8 @@ def _describe_series(name: str, values: Sequence[float], unit: str) -> str:
 def draw(title: str, unit: str, lines: Sequence[Series], axis: TimeAxis, min_y_max: float) -> Chart:
     """Draw a chart whose y axis goes from zero to at least `min_y_max`, so that a small signal looks small."""
     runs = {line.stroke: line.segments() for line in lines}
-    values = {stroke: [value for run in line_data for _, value in run] for stroke, line_data in runs.items()}
-    heights = compute_ticks(max([min_y_max, *(value for its in values.values() for value in its)]))
+    values = {stroke: [value for run in segments for _, value in run] for stroke, segments in runs.items()}
+    heights = compute_ticks(max([min_y_max, *chain(*values.values())]))
 
     def y(value: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * value / heights[-1], 1)
@@ -118,25 +121,14 @@ def draw(title: str, unit: str, lines: Sequence[Series], axis: TimeAxis, min_y_m
     for height in heights:
         parts.append(f'<path d="M{_LEFT} {y(height)}H{_RIGHT}" stroke="currentColor" opacity="0.15"/>')
         parts.append(svg_text(_LEFT - 6, y(height) + 4, format_axis_number(height), "end"))
-    for stroke, its in reversed(runs.items()):
-        coordinates = [[f"{axis.x(at)} {y(value)}" for at, value in run] for run in its]
+    for stroke, segments in reversed(runs.items()):
+        coordinates = [[f"{axis.x(at)} {y(value)}" for at, value in run] for run in segments]
         parts.append(_path(stroke, "".join(f"M{'L'.join(run)}" for run in coordinates if len(run) > 1)))
         if dots := "".join(f"M{run[0]}h0" for run in coordinates if len(run) == 1):
             parts.append(format_html('<path class="ll-dots" d="{}" stroke="{}"/>', dots, stroke.colour))
     if not any(values.values()):
         parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 4, "No reading in this time"))
-    svg = format_html(
-        '<svg class="ll-signal" viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
-        "<title>{} against time</title><desc>{}</desc>{}</svg>",
-        WIDTH,
-        HEIGHT,
-        title,
-        " ".join(_describe_series(stroke.name, line_values, unit) for stroke, line_values in values.items()),
-        mark_safe("".join(parts)),
-    )
-    legend = format_html_join(
-        " ",
-        '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>',
-        ((_path(stroke, "M1 5H21"), stroke.name) for stroke in runs),
-    )
+    description = " ".join(_describe_series(stroke.name, line_values, unit) for stroke, line_values in values.items())
+    svg = format_html(_SVG, title=title, description=description, body=mark_safe("".join(parts)))
+    legend = format_html_join(" ", _LEGEND_ITEM, ((_path(stroke, "M1 5H21"), stroke.name) for stroke in runs))
     return Chart(f"{title} ({unit})", svg, legend)

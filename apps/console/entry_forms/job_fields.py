@@ -53,9 +53,10 @@ def get_steps(job: JobData) -> list[Any]:
     return steps if isinstance(steps, list) else []
 
 
-def get_wait_condition(job: JobData) -> dict[str, Any]:
-    wait = job.get("wait_for")
-    return {"selector": wait} if isinstance(wait, str) else dict(wait) if isinstance(wait, dict) else {}
+def get_condition(document: dict[str, Any], name: str = "wait_for") -> dict[str, Any]:
+    """Return a job's wait or a login's check as a dict, also if it is given as just a selector."""
+    value = document.get(name)
+    return {"selector": value} if isinstance(value, str) else dict(value) if isinstance(value, dict) else {}
 
 
 def get_output_choice(job: JobData) -> str:
@@ -81,7 +82,7 @@ def _get_expected_text(job: JobData) -> str:
 
 def to_form_values(job: JobData) -> dict[str, Any]:
     """Return the job's values, keyed like `build_fields`."""
-    condition = get_wait_condition(job)
+    condition = get_condition(job)
     return {
         **{name: job.get(name) or "" for name in ("url", "html", "identity")},
         "output": get_output_choice(job),
@@ -115,10 +116,10 @@ def build_fields(
     """Build the form fields, each named by the path in the job at which a validation error is reported."""
     names = dict.fromkeys([*identities, *filter(None, [job.get("identity")])])
     count = len(get_steps(job))
-    has_steps = f"It has {pluralize(count, 'step')}, which only another file or the JSON replaces." * bool(count)
-    other = next((key for key in _CONDITIONS[2:] if key in get_wait_condition(job)), None)
+    has_steps = f"It has {pluralize(count, 'step')}, which only another file or the JSON replaces." if count else ""
+    other = next((key for key in _CONDITIONS[2:] if key in get_condition(job)), None)
     replaces = f" It replaces the wait for <code>{other}</code> that the job has now." if other else ""
-    all_fields = {
+    fields = {
         "url": line_field("Address", "The page that it opens.", "https://shop.example/orders"),
         "html": _HtmlField(label="Or HTML", help_text="A document to open in place of an address.", required=False),
         "recording": recording_field("Steps, from Chrome's Recorder", f"{has_steps} {_RECORDING_HELP}"),
@@ -143,9 +144,7 @@ def build_fields(
     }
     unused = [*(() if for_pages else _PAGE_JOB_FIELDS), *(() if for_functions else ["params"])]
     values = to_form_values(job)
-    return {
-        name: field for name, field in all_fields.items() if name not in unused or values.get(name) not in (None, "")
-    }
+    return {name: field for name, field in fields.items() if name not in unused or values.get(name) not in (None, "")}
 
 
 def json_field(what: str) -> JsonField:
@@ -186,7 +185,7 @@ def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
         set_or_drop(job, "output", _merge_output(job.get("output"), changed["output"]))
     waits = {"selector": "wait_for", "text": "wait_for.text"}
     if typed := {key: changed[name] for key, name in waits.items() if name in changed}:
-        set_or_drop(job, "wait_for", _merge_condition(get_wait_condition(job), typed))
+        set_or_drop(job, "wait_for", _merge_condition(get_condition(job), typed))
     if "steps" in changed and not upload:
         steps = get_steps(job)[:-1] if _get_expected_text(job) else get_steps(job)
         steps = [*steps, _build_expect_step(job, changed["steps"])] if changed["steps"] else steps

@@ -6,7 +6,14 @@ from typing import Any
 
 from django import forms
 
-from apps.console.entry_forms.job_fields import get_steps, line_field, read_recording, recording_field, set_or_drop
+from apps.console.entry_forms.job_fields import (
+    get_condition,
+    get_steps,
+    line_field,
+    read_recording,
+    recording_field,
+    set_or_drop,
+)
 from apps.core.errors import Invalid
 from apps.jobspec.recording_redaction import HIDDEN
 
@@ -19,12 +26,6 @@ _CREDENTIAL_ROLES = ("user", "password")
 _PASSWORD_PATTERN = re.compile("passw|pwd", re.IGNORECASE)
 _TEXT_SELECTOR_PREFIXES = ("text/", "aria/")
 _MAX_LISTED_STEPS = 10
-
-
-def get_check(login: LoginData, name: str) -> dict[str, Any]:
-    """Return a `logged_in` or `logged_out` check as a dict."""
-    check = login.get(name)
-    return {"selector": check} if isinstance(check, str) else dict(check) if isinstance(check, dict) else {}
 
 
 def _get_selectors(step: StepData) -> list[str]:
@@ -75,12 +76,11 @@ def to_form_values(login: LoginData) -> dict[str, Any]:
         "by": "recording" if login.get("recording") else "steps" if login else "",
         **{name: login.get(name) or "" for name in ("url", "check_url")},
         **{role: get_selector(usual.get(role, {})) for role in (*_CREDENTIAL_ROLES, "button")},
-        **{
-            f"{role}.secret": (usual[role].get("secret") or "") if role in usual else role for role in _CREDENTIAL_ROLES
-        },
     }
+    for role in _CREDENTIAL_ROLES:
+        values[f"{role}.secret"] = (usual[role].get("secret") or "") if role in usual else role
     for name in LOGIN_CHECKS:
-        check = get_check(login, name)
+        check = get_condition(login, name)
         values[name] = check.get("selector") or ""
         values |= {f"{name}.{part}": check.get(part) or "" for part in ("text", "url")}
     return values
@@ -88,7 +88,7 @@ def to_form_values(login: LoginData) -> dict[str, Any]:
 
 def build_fields(login: LoginData) -> dict[str, forms.Field]:
     others = len(get_steps(login)) - len(_find_step_roles(get_steps(login)))
-    kept = f" Steps that only the JSON shows: {others}. They stay, unless you choose another way." * (others > 0)
+    kept = f" Steps that only the JSON shows: {others}. They stay, unless you choose another way." if others > 0 else ""
     recorded = "In a recording: a selector of the step that types it, or its number."
     return {
         "by": forms.ChoiceField(
@@ -131,7 +131,7 @@ def apply_changes(login: LoginData, changed: Mapping[str, Any]) -> LoginData:
     for name in LOGIN_CHECKS:
         parts = {"selector": name, "text": f"{name}.text", "url": f"{name}.url"}
         if typed := {part: changed[field] for part, field in parts.items() if field in changed}:
-            check = {part: value for part, value in (get_check(login, name) | typed).items() if value}
+            check = {part: value for part, value in (get_condition(login, name) | typed).items() if value}
             set_or_drop(login, name, check["selector"] if check.keys() == {"selector"} else check)
     if not any(name.partition(".")[0] in ("by", "recording", "button", *_CREDENTIAL_ROLES) for name in changed):
         return login
@@ -214,7 +214,7 @@ def _map_steps_to_secrets(steps: list[Any], values: Mapping[str, Any], changed: 
         fixed = [at for at in typing if at not in roles and (role == "password" or not steps[at].get("secret"))]
         if not matches and (is_named or (is_swapped and fixed)):
             named = ", ".join(f"{at + 1} {get_selector(steps[at])}".strip() for at in typing[:_MAX_LISTED_STEPS])
-            keep = " To keep the recorded user for every identity, empty its secret." * (role == "user")
+            keep = " To keep the recorded user for every identity, empty its secret." if role == "user" else ""
             raise Invalid(f"Say which step types the {role}. Those that type are: {named or 'none'}.{keep}", role)
         if is_swapped:
             roles = dict.fromkeys(matches, role) | roles

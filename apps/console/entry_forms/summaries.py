@@ -11,6 +11,7 @@ _MAX_STEPS = 12
 _MAX_PARAMS_CHARS = 300
 _CHECK_PART_LABELS = {"selector": "element", "url": "address"}
 _HIDDEN_STEP_TYPES = ("setViewport", "keyUp")
+_PLAIN_STEP_KEYS = {"do", "selector", "secret"}
 
 
 class Summary(NamedTuple):
@@ -21,7 +22,7 @@ class Summary(NamedTuple):
 
 
 def summarise_job(job: job_fields.JobData) -> Summary:
-    output, condition = job_fields.get_output_choice(job), job_fields.get_wait_condition(job)
+    output, condition = job_fields.get_output_choice(job), job_fields.get_condition(job)
     facts: dict[str, object]
     if job.get("params") is None:
         html = "The bundled sample page" if job == BUNDLED_JOB else f"HTML of {len(job.get('html') or '')} characters"
@@ -33,10 +34,8 @@ def summarise_job(job: job_fields.JobData) -> Summary:
         }
     else:
         facts = {"Calls the function with": cells.code(cells.as_json(job["params"])[:_MAX_PARAMS_CHARS])}
-    facts |= {
-        "Output": job_fields.OUTPUTS[output] if output else cells.NOTHING,
-        "Identity": cells.plain(job.get("identity")),
-    }
+    facts["Output"] = job_fields.OUTPUTS[output] if output else cells.NOTHING
+    facts["Identity"] = cells.plain(job.get("identity"))
     is_short = len(condition) <= 1 and len(cells.as_json(job.get("params"))) <= _MAX_PARAMS_CHARS
     return Summary(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
 
@@ -54,19 +53,15 @@ def _describe_step(step: login_fields.StepData) -> str:
 def summarise_login(login: login_fields.LoginData) -> Summary:
     facts: dict[str, object] = {}
     for name, label in login_fields.LOGIN_CHECKS.items():
-        check = login_fields.get_check(login, name)
+        check = job_fields.get_condition(login, name)
         parts = [(_CHECK_PART_LABELS.get(part, part), cells.code(value)) for part, value in check.items()]
         facts[f"{label}, if a page has"] = cells.pairs(parts) or cells.NOTHING
     steps = [step for step in job_fields.get_steps(login) if login_fields.get_step_type(step) not in _HIDDEN_STEP_TYPES]
     lines = [cells.joined([index + 1, _describe_step(step)], ". ") for index, step in enumerate(steps[:_MAX_STEPS])]
     more = [f"And {len(steps) - _MAX_STEPS} more"] if len(steps) > _MAX_STEPS else []
-    facts |= {
-        "Check page": login.get("check_url") or "The job's own",
-        "Login page": login.get("url") or "What its steps open",
-    }
-    is_plain = all(
-        step.get("do") in ("fill", "click") and step.keys() <= {"do", "selector", "secret"} for step in steps
-    )
+    facts["Check page"] = login.get("check_url") or "The job's own"
+    facts["Login page"] = login.get("url") or "What its steps open"
+    is_plain = all(step.get("do") in ("fill", "click") and step.keys() <= _PLAIN_STEP_KEYS for step in steps)
     return Summary(facts, is_plain and not more, cells.stacked([*lines, *more]))
 
 

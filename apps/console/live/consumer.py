@@ -68,10 +68,7 @@ class PageConsumer(AsyncWebsocketConsumer):
             hub.add_client(client)
             self._client = client
             await self.accept()
-            self._tasks = [
-                asyncio.create_task(self._send_updates(client)),
-                asyncio.create_task(self._close_when_asked(client)),
-            ]
+            self._tasks = [asyncio.create_task(run(client)) for run in (self._send_updates, self._close_when_asked)]
         else:
             await self.close()
 

@@ -47,7 +47,7 @@ def _time_query(waits_s: dict[str, float], execute: Callable[..., Any], sql: str
 
 
 def _build_request(url: PageURL, user: User) -> HttpRequest:
-    """Build a GET request from the user. It passes through no middleware, so it has no session or messages."""
+    """Build a GET request for the user. It passes through no middleware, so it has no session or messages."""
     path, _, query = url.target.partition("?")
     headers = [(b"host", url.host.encode()), (LIVE_HEADER.lower().encode(), b"1")]
     scope = {"method": "GET", "scheme": url.scheme, "path": unquote(path), "query_string": query}

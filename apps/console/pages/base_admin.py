@@ -1,21 +1,23 @@
 """The base class of the console's model admins."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.utils import label_for_field
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
-from django.db.models import Model, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import redirect
 from django.urls import URLPattern, path
 from django.utils.text import capfirst
 from django.views.decorators.http import require_http_methods
 
 from apps.console.components import cells
 from apps.console.components.changelist import UncountedChangeList
+from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import View, get_user, render
 from apps.core.errors import NotFound
 from apps.core.rendering.sections import Button, Row, Section, Table
@@ -31,11 +33,37 @@ def get_admin(model: type[Model]) -> "ConsoleAdmin":
     return model_admin
 
 
+def related_table(model: type[Model], title: str, where: Q, limit: int | None = None, **options: Any) -> Table:
+    """Return a table of a model's matching rows, with the columns and order of its list page."""
+    model_admin = get_admin(model)
+    rows = model_admin.get_rows().filter(where).order_by(*model_admin.ordering)
+    return model_admin.build_table(title, rows[:limit], **options)
+
+
+def handle_action(
+    request: HttpRequest, row: Model, form: ConsoleForm, action: Callable[..., object], **page: Any
+) -> HttpResponse:
+    """Serve a form that calls `action(user, row, **cleaned_data)`, and then redirects to the row's page.
+
+    `page` may have a `success_message`, another `success_url`, and the arguments of `render_form`.
+    """
+    message, url = page.pop("success_message", ""), page.pop("success_url", "")
+
+    def act(form: ConsoleForm) -> HttpResponse:
+        action(get_user(request), row, **form.cleaned_data)
+        if message:
+            messages.success(request, message)
+        return redirect(url or cells.object_url(row))
+
+    return handle_form(request, form, act, crumbs=get_admin(type(row)).crumbs(row), **page)
+
+
 class ConsoleAdmin(admin.ModelAdmin):
     """A list page and a detail page for a model. Django's add, change, delete and history views are not served."""
 
     actions = None
     list_per_page = 50
+    ordering: ClassVar[list[str]] = ["-id"]
     empty_message: ClassVar[str]
     """Shown for an empty list. It says what to do next."""
     watches: ClassVar[str]
@@ -105,10 +133,9 @@ class ConsoleAdmin(admin.ModelAdmin):
         return row
 
     def crumbs(self, *rows: Model) -> list[tuple[str, str]]:
-        return [
-            (capfirst(str(self.opts.verbose_name_plural)), cells.url(self.model)),
-            *((self.get_title(row), cells.object_url(row)) for row in rows),
-        ]
+        """Return the text and URL of each breadcrumb."""
+        list_page = capfirst(str(self.opts.verbose_name_plural)), cells.url(self.model)
+        return [list_page, *((self.get_title(row), cells.object_url(row)) for row in rows)]
 
     def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
         """Return a table of rows with this admin's list columns, for use on any page."""

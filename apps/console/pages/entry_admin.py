@@ -18,7 +18,7 @@ from apps.console.components.rendering import get_user
 from apps.console.entry_forms import summaries
 from apps.console.entry_forms.base import EntryForm, EntryFormConfig
 from apps.console.entry_forms.schema_fields import flatten_values
-from apps.console.pages.base_admin import ConsoleAdmin
+from apps.console.pages.base_admin import ConsoleAdmin, handle_action
 from apps.console.pages.event_admin import history_table
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
@@ -115,12 +115,6 @@ class EntryAdmin(EntryFormConfig, ConsoleAdmin):
     def delete(self, request: HttpRequest, row: Model) -> HttpResponse:
         what = f"the {self.opts.verbose_name} {row}"
         permissions.require(self.kind.can_delete(get_user(request), row), f"You may not delete {what}.")
-
-        def delete(form: ReasonForm) -> HttpResponse:
-            self.kind.delete(get_user(request), row, reason=form.cleaned_data["reason"])
-            messages.success(request, f"Deleted {what}.")
-            return redirect(cells.url(self.model))
-
         notice = Banner(f"Delete {what}?", "This cannot be undone. Its history stays in the log.", Colour.WARNING)
-        form = ReasonForm(request)
-        return handle_form(request, form, delete, title="Delete", crumbs=self.crumbs(row), notice=notice)
+        done = {"success_message": f"Deleted {what}.", "success_url": cells.url(self.model)}
+        return handle_action(request, row, ReasonForm(request), self.kind.delete, title="Delete", notice=notice, **done)

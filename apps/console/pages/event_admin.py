@@ -88,7 +88,6 @@ class EventAdmin(ConsoleAdmin):
     list_filter = [condition_filter("by", {"people": ~Q(actor=""), "loadline": Q(actor="")})]
     search_fields = ["subject"]
     search_help_text = "A whole name or id, or a kind such as job.failed"
-    ordering = ["-id"]
     empty_message = "Every change of state and of policy appears here."
     watches = "*"
 
@@ -124,10 +123,8 @@ class EventAdmin(ConsoleAdmin):
             settings = _format_pairs(values, _format_setting)
             changed = {}
         changes = [_format_change(field, change["from"], change["to"]) for field, change in changed.items()]
-        facts = _format_pairs(data, _format_value)
-        return cells.wrapped(
-            cells.spaced(summary, cells.concat(*changes) if changes else "", cells.pairs([*settings, *facts]))
-        )
+        pairs = cells.pairs([*settings, *_format_pairs(data, _format_value)])
+        return cells.wrapped(cells.spaced(summary, cells.concat(*changes) if changes else "", pairs))
 
     def get_title(self, event: Event) -> str:
         return f"Event {event.pk}"

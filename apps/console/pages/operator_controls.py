@@ -38,8 +38,8 @@ def get_urls(model_admin: ConsoleAdmin) -> list[URLPattern]:
 
 
 def mode_banners(target: ControlTarget) -> Iterator[Banner]:
-    if control := _CONTROL_BY_MODE.get(controls.get_mode(target)):
-        title = f"This {controls.get_kind(target)} is {controls.get_mode(target)}"
+    if control := _CONTROL_BY_MODE.get(mode := controls.get_mode(target)):
+        title = f"This {controls.get_kind(target)} is {mode}"
         yield Banner(title, controls.EFFECTS[type(target)][control], Colour.WARNING)
 
 
@@ -60,15 +60,11 @@ def _confirm_view(
         messages.success(request, f"Done: {controls.describe(target)} is {controls.get_mode(target)}.")
         return redirect(crumbs[-1][1])
 
-    verb = control.capitalize()
-    effect = controls.EFFECTS[type(target)][control]
-    load = describe_load(target)
-    if control == Control.RESUME:
-        notice = Banner(f"Resume {controls.describe(target)}?", effect, Colour.INFO, load)
-    else:
-        text = f"{effect} Running jobs finish."
+    verb, text = control.capitalize(), controls.EFFECTS[type(target)][control]
+    if control != Control.RESUME:
+        text += " Running jobs finish."
         if isinstance(target, Host) and (stranded := reservations.get_dependent_classes(target)):
             text += f"\nNo other host can run the jobs of: {', '.join(map(str, stranded))}."
-        notice = Banner(f"{verb} {controls.describe(target)}?", text, Colour.WARNING, load)
-    form = ReasonForm(request)
-    return handle_form(request, form, act, title=verb, crumbs=crumbs, notice=notice)
+    colour = Colour.INFO if control == Control.RESUME else Colour.WARNING
+    notice = Banner(f"{verb} {controls.describe(target)}?", text, colour, describe_load(target))
+    return handle_form(request, ReasonForm(request), act, title=verb, crumbs=crumbs, notice=notice)

@@ -1,7 +1,6 @@
 """The readiness checklist, with a link to each fix. On a new system it guides the first steps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
@@ -32,11 +31,9 @@ class FindingRow(NamedTuple):
     fixes: list[OfferedFix]
 
 
-@dataclass
 class _RowBuilder:
-    user: User
-
-    def __post_init__(self) -> None:
+    def __init__(self, user: User) -> None:
+        self.user = user
         self._allowed: dict[tuple[FixRole, bool], bool] = {}
 
     def _may_fix(self, who: FixRole, workload_class: WorkloadClass | None) -> bool:

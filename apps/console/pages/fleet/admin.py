@@ -13,7 +13,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import condition_filter, name_filter, state_filter
 from apps.console.components.sections import Code
 from apps.console.pages import operator_controls
-from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, related_table
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.fleet import fleet_map, host_limits
 from apps.console.pages.incidents import signal_sections
@@ -110,9 +110,8 @@ class HostAdmin(ConsoleAdmin):
             yield Banner("Why it is not ready", host.note, Colour.WARNING)
         if host.shortage:
             yield Banner(f"It is short of {host.shortage}", "It starts no job until it has more.", Colour.DANGER)
-        stages = [
-            (name, cells.duration(host.stages_s[key])) for key, name in _STARTUP_STAGES.items() if key in host.stages_s
-        ]
+        took_s = host.stages_s
+        stages = [(name, cells.duration(took_s[key])) for key, name in _STARTUP_STAGES.items() if key in took_s]
         facts = {
             "State": cells.state(HostState(host.state)),
             "Mode": cells.state(Mode(host.mode)),
@@ -125,7 +124,7 @@ class HostAdmin(ConsoleAdmin):
             "Machine": host.machine.split()[0],
             "Joined": cells.timestamp(host.joined_at),
             "Ready": cells.timestamp(host.ready_at),
-            "Ready after": cells.duration(sum(host.stages_s.values())) if host.stages_s else cells.NOTHING,
+            "Ready after": cells.duration(sum(took_s.values())) if took_s else cells.NOTHING,
             "Last heard": self.last_heard(host),
         }
         yield Facts("Host", facts, footer=cells.spaced("Start-up took:", cells.pairs(stages)) if stages else "")
@@ -142,14 +141,14 @@ class HostAdmin(ConsoleAdmin):
             "Least time between starts": cells.duration(host.start_interval_s),
         }
         yield Facts("Resources", resources)
-        yield {
-            True: Banner("The sandbox is on", "Pages run inside Chromium's sandbox.", Colour.SUCCESS, _SANDBOX_RULE),
-            False: Banner("The sandbox is off", host.sandbox_note, Colour.DANGER, _SANDBOX_RULE),
-            None: Banner("The sandbox is unknown", "No browser has started here yet.", note=_SANDBOX_RULE),
-        }[host.sandboxed]
-        groups = get_admin(Group)
-        open_groups = groups.get_rows().filter(host=host).exclude(state=GroupState.CLOSED).order_by("-id")
-        yield groups.build_table("Open groups", open_groups, empty="No browser is open here.", without=["host"])
+        if host.sandboxed is None:
+            yield Banner("The sandbox is unknown", "No browser has started here yet.", note=_SANDBOX_RULE)
+        elif host.sandboxed:
+            yield Banner("The sandbox is on", "Pages run inside Chromium's sandbox.", Colour.SUCCESS, _SANDBOX_RULE)
+        else:
+            yield Banner("The sandbox is off", host.sandbox_note, Colour.DANGER, _SANDBOX_RULE)
+        is_open = Q(host=host) & ~Q(state=GroupState.CLOSED)
+        yield related_table(Group, "Open groups", is_open, empty="No browser is open here.", without=["host"])
         yield history_table("host", host.name)
 
 
@@ -158,7 +157,6 @@ class GroupAdmin(ConsoleAdmin):
     list_filter = [state_filter(GroupState), name_filter("host", Host), name_filter("release", Release)]
     search_fields = ["=id", "host__name", "pool", "reason"]
     search_help_text = "Number, host, pool or reason"
-    ordering = ["-id"]
     empty_message = "A group is one browser process. A host opens one when it starts: loadline worker --host NAME"
     watches = "group job lease"
 
@@ -204,9 +202,8 @@ class GroupAdmin(ConsoleAdmin):
         yield Facts("Group", facts)
         if group.detail:
             yield Code("What the failed launch said", group.detail)
-        lease_admin, without = get_admin(Lease), ["group", "host", "ended_at"]
-        holding = lease_admin.get_rows().filter(group=group, released_at=None).order_by("-id")
-        yield lease_admin.build_table("Slots taken", holding, empty="No job is running here.", without=without)
+        holding, without = Q(group=group, released_at=None), ["group", "host", "ended_at"]
+        yield related_table(Lease, "Slots taken", holding, empty="No job is running here.", without=without)
         yield history_table("group", group.pk)
 
     def get_buttons(self, user: User, group: Group) -> Iterator[Button]:
@@ -225,7 +222,6 @@ class LeaseAdmin(ConsoleAdmin):
         name_filter("host", Host, "group__host"),
         name_filter("identity", Identity),
     ]
-    ordering = ["-id"]
     empty_message = "Each attempt at a job holds a lease on its slot. Submit a job to see one."
     watches = "job lease"
 
@@ -242,8 +238,7 @@ class LeaseAdmin(ConsoleAdmin):
         return cells.state(ContextState(lease.context))
 
     def job(self, lease: Lease) -> str:
-        job = cells.job_link(lease.job_id)
-        return cells.with_note(job, f"attempt {lease.attempt.number}")
+        return cells.with_note(cells.job_link(lease.job_id), f"attempt {lease.attempt.number}")
 
     def host(self, lease: Lease) -> str:
         return cells.link(lease.group.host)

@@ -27,18 +27,15 @@ from apps.jobs.models import ContextState, Job
 
 MAX_DETAILED_HOSTS = 6
 """With more hosts than this, each context is only a dot, and each group counts its contexts by class."""
-_ICON_NAMES = {
-    ContextState.PENDING: "more_horiz",
-    ContextState.STARTING: "arrow_upward",
-    ContextState.ACTIVE: "play_arrow",
-    ContextState.CLOSING: "arrow_downward",
-}
+_ICON = '<i class="material-symbols-outlined" aria-hidden="true">{}</i>'
 _ICONS = {
-    state: f'<i class="material-symbols-outlined" aria-hidden="true">{name}</i>' for state, name in _ICON_NAMES.items()
+    ContextState.PENDING: _ICON.format("more_horiz"),
+    ContextState.STARTING: _ICON.format("arrow_upward"),
+    ContextState.ACTIVE: _ICON.format("play_arrow"),
+    ContextState.CLOSING: _ICON.format("arrow_downward"),
 }
 _DOTS = {
-    state: f'<span class="ll-dot ll-{state.colour}" title="{state.label}">{_ICONS[state]}</span>'
-    for state in _ICON_NAMES
+    state: f'<span class="ll-dot ll-{state.colour}" title="{state.label}">{_ICONS[state]}</span>' for state in _ICONS
 }
 _OFFLINE_STATES = (HostState.STOPPED, HostState.LOST)
 _DEFERRED_FIELDS = ("shares", "processes", "stages_s", "joined_at", "ready_at")

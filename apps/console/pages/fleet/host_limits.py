@@ -10,6 +10,7 @@ from django.db.models import Count
 from apps.capacity.models import Measurement
 from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells
+from apps.core.rendering.formats import join_truncated
 from apps.core.rendering.sections import Banner, Row, Table
 from apps.core.states import Colour, Mode, State
 from apps.fleet import eligibility, limits, limits_in_force
@@ -20,7 +21,7 @@ from apps.incidents.models import Incident
 from apps.jobs.lifecycle import leases
 from apps.policies.models import ClassRoute, WorkloadClass
 
-_MAX_NAMED_CLASSES = 3
+_HEADINGS = ["Class", "Running, of its limit", "Per group", "Ceiling for the whole fleet", "A job's part of the host"]
 
 
 class ClassUsage(NamedTuple):
@@ -28,9 +29,6 @@ class ClassUsage(NamedTuple):
     running: int
     limit: EffectiveLimit
     breach: MarginAction | None
-
-    def meter(self) -> str:
-        return _meter(self.running, self.limit)
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,8 @@ class HostUsage:
         provisional = limits.build_provisional(self.host.provisional_limit)
         is_reserved = self.reservation and self.reservation.is_held
         shown = [usage for usage in self.classes if usage.limit.per_host or usage.running or not is_reserved]
-        lines = [cells.spaced(_class_names([usage]), usage.meter()) for usage in shown if usage.limit != provisional]
+        own = [usage for usage in shown if usage.limit != provisional]
+        lines = [cells.spaced(_class_names([usage]), _meter(usage.running, usage.limit)) for usage in own]
         if rest := [usage for usage in shown if usage.limit == provisional]:
             meter = _meter(sum(usage.running for usage in rest), provisional)
             lines.append(cells.spaced(_class_names(rest) if lines else "", meter))
@@ -92,19 +91,12 @@ class HostUsage:
 
     def build_table(self) -> Table:
         rows = []
-        for usage in self.classes:
-            share = f"1/{usage.limit.carried}" if usage.limit.carried else cells.NOTHING
-            figures = [usage.meter(), usage.limit.per_group, cells.plain(usage.limit.ceiling), share]
-            rows.append(Row(usage.workload_class.pk, [cells.link(usage.workload_class), *figures]))
-        headings = [
-            "Class",
-            "Running, of its limit",
-            "Per group",
-            "Ceiling for the whole fleet",
-            "A job's part of the host",
-        ]
+        for workload_class, running, limit, _ in self.classes:
+            share = f"1/{limit.carried}" if limit.carried else cells.NOTHING
+            figures = [_meter(running, limit), limit.per_group, cells.plain(limit.ceiling), share]
+            rows.append(Row(workload_class.pk, [cells.link(workload_class), *figures]))
         footer = "The parts of all running jobs add up to one host at most." if rows else ""
-        return Table("Limits", headings, rows, "No class may run here.", footer=footer)
+        return Table("Limits", _HEADINGS, rows, "No class may run here.", footer=footer)
 
 
 def _meter(running: int, limit: EffectiveLimit) -> str:
@@ -112,9 +104,7 @@ def _meter(running: int, limit: EffectiveLimit) -> str:
 
 
 def _class_names(classes: Sequence[ClassUsage]) -> str:
-    names = ", ".join(usage.workload_class.name for usage in classes[:_MAX_NAMED_CLASSES])
-    more = f" and {len(classes) - _MAX_NAMED_CLASSES} more" if len(classes) > _MAX_NAMED_CLASSES else ""
-    return cells.narrow(cells.note(names + more))
+    return cells.narrow(cells.note(join_truncated([usage.workload_class.name for usage in classes], limit=3)))
 
 
 def _load_limits_by_region(hosts: Sequence[Host]) -> dict[int, LimitsInForce]:
@@ -163,9 +153,8 @@ def class_limits_table(workload_class: WorkloadClass, refreshed: Sequence[Limit]
     for host in hosts:
         in_force = by_region[host.region_id]
         allowed = in_force.get_configured_limit(host, workload_class.pk)
-        basis = bases.get(
-            (host.region_id, in_force.get_active_release_id(workload_class.pk), host.shape), allowed.basis
-        )
+        release_id = in_force.get_active_release_id(workload_class.pk)
+        basis = bases.get((host.region_id, release_id, host.shape), allowed.basis)
         hosts_by_limit.setdefault((host.shape, replace(allowed, basis=LimitBasis(basis))), []).append(host)
     rows = []
     for (shape, applied), matching in hosts_by_limit.items():

@@ -46,11 +46,6 @@ def _get_target(alert: Alert) -> ControlTarget:
     return target
 
 
-def _mode_labels(target: ControlTarget) -> str:
-    levels = [] if isinstance(target, Group) else list(target.restraints.values_list("level", flat=True))
-    return signal_sections.mode_labels(controls.get_mode(target), levels)
-
-
 def _get_release_name(alert: Alert) -> str:
     """Parse the release's name out of the alert's command, which is the only place that stores it."""
     return alert.command.removeprefix("loadline release rollback ").partition(" ")[0]
@@ -98,7 +93,6 @@ def _build_charts(alert: Alert) -> Charts:
 class AlertAdmin(ConsoleAdmin):
     list_display = ["alert", "state", "what", "where", "incident", "raised_at", "cleared_at"]
     list_filter = [state_filter(AlertState), enum_filter("kind", AlertKind), CLASS_FILTER, name_filter("host", Host)]
-    ordering = ["-id"]
     empty_message = "There has been no alert. Loadline raises one when a trend leads towards trouble."
     watches = "alert incident"
 
@@ -121,17 +115,19 @@ class AlertAdmin(ConsoleAdmin):
         return cells.link(Incident(pk=alert.incident_id) if alert.incident_id else None)
 
     def get_sections(self, user: User, alert: Alert) -> Iterator[Section]:
+        target = _get_target(alert)
         is_open, title = alert.state == AlertState.OPEN, f"{AlertKind(alert.kind).label}: {alert.where}"
         advice = f"{_describe_action(alert)}." if is_open else ""
         if is_open and alert.action != _ROLL_BACK:
-            advice += f" {controls.EFFECTS[type(_get_target(alert))][Control(alert.action)]}"
+            advice += f" {controls.EFFECTS[type(target)][Control(alert.action)]}"
         yield Banner(title, alert.summary, AlertState(alert.state).colour, "" if is_open else "It has cleared.", advice)
         yield _build_charts(alert)
         if is_open:
             yield Code("The command for it", alert.command, can_copy=True)
+        levels = [] if isinstance(target, Group) else list(target.restraints.values_list("level", flat=True))
         facts = {
             "State": self.state(alert),
-            "Where": cells.spaced(self.where(alert), _mode_labels(_get_target(alert))),
+            "Where": cells.spaced(self.where(alert), signal_sections.mode_labels(controls.get_mode(target), levels)),
             "Incident": self.incident(alert),
             "Raised": cells.timestamp(alert.raised_at),
             "Its rule last held": cells.timestamp(alert.seen_at),

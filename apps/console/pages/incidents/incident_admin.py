@@ -6,7 +6,6 @@ from django.contrib.auth.models import User
 from django.db.models import OuterRef, Q, QuerySet, Subquery, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
-from django.utils.http import content_disposition_header
 
 from apps.console.components import cells
 from apps.console.components.changelist import choice_filter, enum_filter, name_filter
@@ -16,9 +15,9 @@ from apps.console.pages.row_types import IncidentRow
 from apps.core.rendering.sections import Button, Facts, Row, Section, Table
 from apps.core.states import Colour
 from apps.fleet.models import Host, Level, Restraint
-from apps.incidents import permissions as incident_permissions
 from apps.incidents import services as incident_services
 from apps.incidents.models import Alert, Cause, Incident, IncidentState
+from apps.incidents.permissions import can_note
 from apps.incidents.response import timeline
 from apps.incidents.response import transitions as incident_transitions
 from apps.incidents.response.recovery import RecoveryCheck
@@ -70,11 +69,8 @@ def _get_next_step(user: User, incident: Incident) -> tuple[str, list[Button]]:
 
 def _checklist_table(checks: Sequence[RecoveryCheck]) -> Table:
     marks = {True: cells.label("Passed", Colour.SUCCESS), False: cells.label("Not yet", Colour.WARNING)}
-    rows = [
-        Row(index, [_CHECK_LABELS[check.name], marks[check.is_met], cells.wrapped(cells.code_spans(check.detail))])
-        for index, check in enumerate(checks)
-    ]
-    return Table("What the recovery must show", ["Check", "State", "Detail"], rows)
+    rows = [[_CHECK_LABELS[row.name], marks[row.is_met], cells.wrapped(cells.code_spans(row.detail))] for row in checks]
+    return Table("What the recovery must show", ["Check", "State", "Detail"], cells.numbered_rows(rows))
 
 
 def _before_and_after_table(incident: Incident) -> Table:
@@ -92,7 +88,7 @@ def _before_and_after_table(incident: Incident) -> Table:
 
 
 def _markdown_view(request: HttpRequest, incident: Incident) -> HttpResponse:
-    headers = {"Content-Disposition": content_disposition_header(True, f"incident-{incident.pk}.md")}
+    headers = {"Content-Disposition": f'attachment; filename="incident-{incident.pk}.md"'}
     return HttpResponse(export_markdown(incident), "text/markdown; charset=utf-8", headers=headers)
 
 
@@ -108,7 +104,6 @@ class IncidentAdmin(ConsoleAdmin):
         name_filter("class", WorkloadClass, "affected"),
         name_filter("host", Host),
     ]
-    ordering = ["-id"]
     empty_message = (
         "There has been no incident. Loadline opens one when it must hold back a host or a class, and so can you."
     )
@@ -147,9 +142,7 @@ class IncidentAdmin(ConsoleAdmin):
         yield incident_sections.IncidentProgress(incident.title, incident, stages, advice, hold, buttons)
         if checks := incident_services.get_recovery_checklist(incident):
             yield _checklist_table(checks)
-        yield incident_sections.build_timeline(
-            incident, entries, can_note=incident_permissions.can_note(user, incident)
-        )
+        yield incident_sections.build_timeline(incident, entries, can_note=can_note(user, incident))
         yield _before_and_after_table(incident)
         alerts = get_admin(Alert)
         if related := alerts.get_rows().filter(incident=incident).order_by("id"):

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from django import forms
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -14,16 +13,16 @@ from django.utils import timezone
 from apps.console.components import cells
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import get_admin
+from apps.console.pages.base_admin import get_admin, handle_action
 from apps.console.pages.operator_controls import describe_load
 from apps.core.approval_requests import MAX_COMMENT_LENGTH
 from apps.core.rendering.sections import Banner, Button, Row, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, LimitBasis
-from apps.incidents import permissions as incident_permissions
 from apps.incidents import services as incident_services
 from apps.incidents.metrics.snapshot import FleetSnapshot
 from apps.incidents.models import Incident, IncidentState
+from apps.incidents.permissions import can_authorise, can_note, can_review
 from apps.jobs import controls
 from apps.jobs.trials import reservations
 from apps.policies import permissions
@@ -59,15 +58,14 @@ def can_open_any(user: User) -> bool:
 
 
 def _scopes_table(title: str, scopes: Iterable[Host | WorkloadClass], empty: str) -> Table:
-    rows = []
-    for scope in scopes:
-        choose = cells.button(Button("Choose", get_open_url(scope)))
-        rows.append(Row(scope.pk, [cells.link(scope), cells.state(Mode(scope.mode)), choose]))
+    rows = [
+        Row(row.pk, [cells.link(row), cells.state(Mode(row.mode)), cells.button(Button("Choose", get_open_url(row)))])
+        for row in scopes
+    ]
     return Table(title, ["Name", "Mode", ""], rows, empty)
 
 
 def _choose_scope_view(request: HttpRequest) -> HttpResponse:
-
     user = get_user(request)
     permissions.require(can_open_any(user), "Incidents are opened by operators, admins and the owners of classes.")
     is_operator = permissions.can_operate(user)
@@ -112,37 +110,25 @@ def open_view(request: HttpRequest) -> HttpResponse:
     effects = "\n".join(_describe_containment(scope))
     notice = Banner(f"Open an incident on {name}?", effects, Colour.WARNING, describe_load(scope))
     form, crumbs = _TextForm(request, "reason", "What is wrong"), get_admin(type(scope)).crumbs(scope)
-    return handle_form(
-        request, form, act, title="Open an incident", button="Open the incident", crumbs=crumbs, notice=notice
-    )
+    page = {"title": "Open an incident", "button": "Open the incident"}
+    return handle_form(request, form, act, crumbs=crumbs, notice=notice, **page)
 
 
 def note_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     """Add a note. The incident's page posts here, so this form is rendered only when a note is refused."""
-    user = get_user(request)
-    permissions.require(incident_permissions.can_note(user, incident), f"You may not add a note to {incident}.")
-
-    def act(form: _TextForm) -> HttpResponse:
-        incident_services.add_note(user, incident, form.cleaned_data["text"])
-        return redirect(f"{cells.object_url(incident)}#note")
-
-    form, crumbs = _TextForm(request, "text", "Note"), get_admin(Incident).crumbs(incident)
-    return handle_form(request, form, act, title="Add a note", button="Add the note", crumbs=crumbs)
+    permissions.require(can_note(get_user(request), incident), f"You may not add a note to {incident}.")
+    page = {"title": "Add a note", "button": "Add the note", "success_url": f"{cells.object_url(incident)}#note"}
+    return handle_action(request, incident, _TextForm(request, "text", "Note"), incident_services.add_note, **page)
 
 
 def review_view(request: HttpRequest, incident: Incident) -> HttpResponse:
-    permissions.require(incident_permissions.can_review(get_user(request), incident), f"You may not review {incident}.")
-
-    def act(form: _TextForm) -> HttpResponse:
-        incident_services.review(get_user(request), incident, form.cleaned_data["reason"])
-        messages.success(request, f"Reviewed {str(incident).lower()}.")
-        return redirect(cells.object_url(incident))
-
+    permissions.require(can_review(get_user(request), incident), f"You may not review {incident}.")
     is_due = incident_services.needs_review(incident)
     effect = _REVIEW_EFFECTS[IncidentState(incident.state)] if is_due else "It waits for no review now."
     notice = Banner(incident.title, effect, Colour.INFO if is_due else Colour.WARNING, incident.summary)
-    form, crumbs = _TextForm(request, "reason", "What you found"), get_admin(Incident).crumbs(incident)
-    return handle_form(request, form, act, title="Review", button="Let it recover", crumbs=crumbs, notice=notice)
+    form = _TextForm(request, "reason", "What you found")
+    page = {"title": "Review", "button": "Let it recover", "success_message": f"Reviewed {str(incident).lower()}."}
+    return handle_action(request, incident, form, incident_services.review, notice=notice, **page)
 
 
 def _describe_restored_limits(incident: Incident) -> Iterator[str]:
@@ -169,17 +155,7 @@ def _describe_restored_limits(incident: Incident) -> Iterator[str]:
 
 
 def authorise_view(request: HttpRequest, incident: Incident) -> HttpResponse:
-    user = get_user(request)
-    permissions.require(
-        incident_permissions.can_authorise(user, incident), f"You may not authorise the end of {incident}."
-    )
-
-    def act(form: _TextForm) -> HttpResponse:
-        incident_services.authorise(user, incident, form.cleaned_data["comment"])
-        scope = controls.describe(incident.scope)
-        messages.success(request, f"{incident} is closed, and no longer holds {scope} back.")
-        return redirect(cells.object_url(incident))
-
+    permissions.require(can_authorise(get_user(request), incident), f"You may not authorise the end of {incident}.")
     if incident.state == IncidentState.VERIFIED:
         closing = f"This closes {str(incident).lower()} in your name."
         changes = "\n".join(_describe_restored_limits(incident))
@@ -187,5 +163,7 @@ def authorise_view(request: HttpRequest, incident: Incident) -> HttpResponse:
     else:
         state = f"Its state is: {IncidentState(incident.state).label}."
         notice = Banner(f"{incident} does not wait for authorisation", state, Colour.WARNING)
-    form, crumbs = _TextForm(request, "comment", "Comment", required=False), get_admin(Incident).crumbs(incident)
-    return handle_form(request, form, act, title="Authorise", crumbs=crumbs, notice=notice)
+    form = _TextForm(request, "comment", "Comment", required=False)
+    message = f"{incident} is closed, and no longer holds {controls.describe(incident.scope)} back."
+    page = {"title": "Authorise", "notice": notice, "success_message": message}
+    return handle_action(request, incident, form, incident_services.authorise, **page)

@@ -19,10 +19,8 @@ from apps.incidents.response import selectors as incident_selectors
 from apps.incidents.response import timeline
 from apps.incidents.response.timeline import TimelineEntry
 
-_STATE_BY_EVENT = {
-    "incident.opened": IncidentState.CONTAINING,
-    **{f"incident.{state}": state for state in IncidentState},
-}
+_STATE_BY_EVENT = {f"incident.{state}": state for state in IncidentState}
+_STATE_BY_EVENT["incident.opened"] = IncidentState.CONTAINING
 _USUAL_STATES = [IncidentState.CONTAINING, IncidentState.RECOVERING, IncidentState.VERIFIED, IncidentState.CLOSED]
 _COLOURS = {"change": Colour.INFO, "alert": Colour.WARNING, "response": Colour.DANGER, "recovery": Colour.SUCCESS}
 _ENTRIES_BEFORE_OPENING = 5

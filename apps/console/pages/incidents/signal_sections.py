@@ -12,6 +12,7 @@ from django.utils import timezone
 from apps.console.components import cells, signal_charts
 from apps.console.components.time_charts import TimeAxis
 from apps.console.pages.incidents import incident_forms
+from apps.console.pages.jobs import waterfall
 from apps.core.rendering.sections import Banner, Button, Charts, Facts, Row, Section, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, Level
@@ -33,10 +34,7 @@ _HOST_CHARTS = [signal_charts.MEMORY, signal_charts.CPU, signal_charts.RESIDUAL,
 _PHASES = {
     "queued": "In the queue",
     "identity_wait": "Waiting for its identity",
-    "context": "Opening its context",
-    "navigation": "Loading the page",
-    "work": "Steps and output",
-    "close": "Closing its context",
+    **waterfall.PHASES,
     "identity_hold": "Holding its identity",
     "run": "A whole attempt",
     "total": "A job that succeeded, with queueing",

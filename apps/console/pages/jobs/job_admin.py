@@ -60,7 +60,7 @@ class JobAdmin(ConsoleAdmin):
         state_filter(JobState),
         CLASS_FILTER,
         name_filter("identity", Identity),
-        name_filter("submitter", User, field="username"),
+        name_filter("submitter", User),
     ]
     search_fields = ["id"]
     search_help_text = "The start of an id, or an error code"
@@ -87,20 +87,17 @@ class JobAdmin(ConsoleAdmin):
             job.wait_reason = reasons.get(job.pk)
 
     def job(self, job: Job) -> str:
-        return cells.link(job, cells.short_id(job.pk))
+        return cells.job_link(job.pk)
 
     def state(self, job: JobRow) -> str:
         state = cells.state(JobState(job.state))
         if reason := job.wait_reason:
-            note = f"waits for {explanations.WAIT_REASONS[reason][0]}"
-        elif job.state == JobState.RUNNING and job.cancel_requested_at:
-            note = "asked to stop"
-        elif job.state == JobState.FAILED and job.error:
+            return cells.with_note(state, f"waits for {explanations.WAIT_REASONS[reason][0]}")
+        if job.state == JobState.FAILED and job.error:
             title = explanations.get_error_title(ErrorKind(job.error["kind"]), job.error_code)
             return cells.narrow(cells.with_note(state, title))
-        else:
-            note = ""
-        return cells.with_note(state, note)
+        is_stopping = job.state == JobState.RUNNING and job.cancel_requested_at
+        return cells.with_note(state, "asked to stop" if is_stopping else "")
 
     def attempts(self, job: Job) -> int:
         return job.attempt_count

@@ -30,8 +30,8 @@ _MAX_TEXT_PREVIEWS = 6
 def wait_banners(job: Job, reason: WaitingFor | None) -> Iterator[Banner]:
     if reason:
         what, text = explanations.WAIT_REASONS[reason]
-        times = ["It may start from", cells.timestamp(job.due_at), "until", cells.timestamp(job.start_by)]
-        yield Banner(f"Waiting for {what}", text, Colour.INFO, cells.joined(times, " "))
+        times = cells.spaced("It may start from", cells.timestamp(job.due_at), "until", cells.timestamp(job.start_by))
+        yield Banner(f"Waiting for {what}", text, Colour.INFO, times)
 
 
 def error_sections(user: User, job: Job) -> Iterator[Section]:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from django.contrib import admin
 from django.contrib.auth.models import User
+from django.db.models import Q
 
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER
 from apps.console.entry_forms.job_entry_forms import RecurringJobForm
 from apps.console.pages import event_admin
-from apps.console.pages.base_admin import get_admin
+from apps.console.pages.base_admin import related_table
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.core.rendering.sections import Facts, Row, Section, Table
 from apps.core.states import Colour
@@ -26,8 +27,8 @@ _MAX_OUTCOMES = 50
 def _outcome_detail(outcome: recurring.FiringOutcome) -> str:
     if outcome["outcome"] == recurring.REFUSED:
         return cells.wrapped(cells.with_note(cells.code(outcome["code"]), outcome["message"]))
-    job = cells.job_link(outcome["job"])
-    return cells.with_note(job, "had not ended yet" if outcome["outcome"] == recurring.SKIPPED else "")
+    note = "had not ended yet" if outcome["outcome"] == recurring.SKIPPED else ""
+    return cells.with_note(cells.job_link(outcome["job"]), note)
 
 
 class RecurringJobAdmin(EntryAdmin):
@@ -78,9 +79,8 @@ class RecurringJobAdmin(EntryAdmin):
             rows.append(Row(outcome["identity"], [cells.plain(outcome["identity"]), label, _outcome_detail(outcome)]))
         part = f": {len(rows)} of {len(outcomes)}" if len(rows) < len(outcomes) else ""
         yield Table(f"Last firing{part}", ["Identity", "Outcome", "Detail"], rows, "It had no job to submit.")
-        jobs = get_admin(Job)
-        latest = jobs.get_rows().filter(recurring_job=row).order_by("-created_at")[:_MAX_JOBS]
-        yield jobs.build_table("Latest jobs", latest, empty="It has queued no job yet.", without=["workload_class"])
+        own, empty = Q(recurring_job=row), "It has queued no job yet."
+        yield related_table(Job, "Latest jobs", own, _MAX_JOBS, empty=empty, without=["workload_class"])
         firings = event_admin.get_events(self.kind.subject, row.name).filter(actor="")
         yield event_admin.events_table("Events", firings, row.name, without=["subject", "who"])
 

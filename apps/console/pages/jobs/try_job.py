@@ -32,9 +32,12 @@ from apps.policies import permissions
 from apps.policies.models import Profile, WorkloadClass
 
 _SAMPLE = '<h1 style="font: 600 64px sans-serif; margin: 80px">Hello from Loadline</h1>'
+_STEP_EXAMPLE = '[{"do": "evaluate", "script": "document.title", "as": "title"}]'
+_STEPS_HELP = "Optional, as JSON. They run before the capture."
 _SOURCES = {"url": "A URL", "html": "HTML", "recording": "A recording", "params": "A function"}
 _DIAGNOSTICS = {"console": "The console", "failed_requests": "Failed requests", "trace": "A trace"}
 _OUTPUTS = {"screenshot": "Screenshot", "pdf": "PDF", "content": "Content", "": "Nothing"}
+_PAPERS = {"": "The page's own, or A4"} | {paper: paper for paper in PAPER_INCHES}
 _OUTPUT_OPTIONS = {"screenshot": ["output.full_page"], "pdf": ["output.format", "output.landscape"]}
 _ADVANCED_FIELDS = ["wait_for", "timeout_s", "viewport.width", "viewport.height", "profile", "identity", "diagnostics"]
 _MAX_HTML_BYTES = 200_000
@@ -76,18 +79,9 @@ class TryJobForm(ConsoleForm):
             "params": job_fields.params_field("Params"),
             "output.type": forms.ChoiceField(label="Capture", required=False, choices=_OUTPUTS, widget=radios),
             "output.full_page": forms.BooleanField(label="The whole page", required=False),
-            "output.format": forms.ChoiceField(
-                label="Paper",
-                required=False,
-                choices={"": "The page's own, or A4"} | {paper: paper for paper in PAPER_INCHES},
-            ),
+            "output.format": forms.ChoiceField(label="Paper", required=False, choices=_PAPERS),
             "output.landscape": forms.BooleanField(label="Landscape", required=False),
-            "steps": _textarea_field(
-                "Steps",
-                3,
-                '[{"do": "evaluate", "script": "document.title", "as": "title"}]',
-                help_text="Optional, as JSON. They run before the capture.",
-            ),
+            "steps": _textarea_field("Steps", 3, _STEP_EXAMPLE, help_text=_STEPS_HELP),
             "wait_for": forms.CharField(label="Wait for a selector", required=False),
             "timeout_s": forms.FloatField(label="Timeout, in seconds", required=False),
             "viewport.width": forms.IntegerField(label="Window's width", required=False),
@@ -179,7 +173,7 @@ def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, 
         notes.append(f"Save what you sent as {' and '.join(command.files)}, since it is too long to show here.")
     if any(sent[name] != value for name, value in stored.work.items()):
         notes.append("Put the credentials back in place of ***.")
-    return Code("The same from a shell", command.text, cells.joined(notes, " "), can_copy=True)
+    return Code("The same from a shell", command.text, cells.spaced(*notes), can_copy=True)
 
 
 def _result_sections(user: User, job: Job) -> Iterator[Section]:

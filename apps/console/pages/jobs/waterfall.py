@@ -10,7 +10,7 @@ from apps.console.components import cells
 from apps.core.rendering.sections import Section
 from apps.jobs.models import Attempt
 
-_PHASES = {
+PHASES = {
     "context": "Opening its context",
     "navigation": "Loading the page",
     "work": "Steps and output",
@@ -47,11 +47,11 @@ def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
     yield Span("Queued", "waiting", at - queued, queued)
     if took.get("identity_wait"):
         yield Span("Waiting for its identity", "waiting", at - queued, took["identity_wait"])
-    if not took.keys() & _PHASES.keys():
+    if not took.keys() & PHASES.keys():
         # Phase timings are reported when an attempt ends, and never by a worker that was lost.
         yield Span("Until it was lost" if attempt.finished_at else "Running", "unknown", at, max(0, end - at))
         return
-    for phase, name in _PHASES.items():
+    for phase, name in PHASES.items():
         if took.get(phase):
             yield Span(name, phase, at, took[phase])
             at += took[phase]
@@ -61,9 +61,8 @@ def _get_spans(attempt: Attempt, now: datetime) -> Iterator[Span]:
 
 def build_waterfall(attempts: Sequence[Attempt], now: datetime) -> Waterfall:
     spans = [list(_get_spans(attempt, now)) for attempt in attempts]
-    all_spans = list(chain.from_iterable(spans))
-    first = min(span.start_s for span in all_spans)
-    total = max(0.001, max(span.start_s + span.length_s for span in all_spans) - first)
+    first = min(span.start_s for span in chain(*spans))
+    total = max(0.001, max(span.start_s + span.length_s for span in chain(*spans)) - first)
 
     def bar(span: Span) -> Bar:
         left, width = (f"{100 * seconds / total:.1f}" for seconds in (span.start_s - first, span.length_s))

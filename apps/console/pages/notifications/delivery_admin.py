@@ -25,7 +25,6 @@ from apps.notifications.models import Delivery, DeliveryState, Reason, Receiver,
 from apps.notifications.queue import backlog
 from apps.policies import permissions
 
-_JOB_WEBHOOKS_LABEL = "Jobs' own webhooks"
 _ADVICE = {
     Reason.DENIED: "Ask an admin to allow the destination on the route, and send it again.",
     Reason.REFUSED: "Check the URL and the signing secret with the receiver, and send it again.",
@@ -36,10 +35,8 @@ _ADVICE = {
 }
 
 
-def _receiver_link(subscription_id: int | None, name: str | None) -> str:
-    if not subscription_id:
-        return _JOB_WEBHOOKS_LABEL
-    return cells.anchor(cells.url(Subscription, "change", subscription_id), name)
+def _receiver_link(pk: int | None, name: str | None) -> str:
+    return cells.anchor(cells.url(Subscription, "change", pk), name) if pk else "Jobs' own webhooks"
 
 
 def given_up_table(user: User, where: Q) -> Table:
@@ -94,12 +91,11 @@ class DeliveryAdmin(ConsoleAdmin):
     list_filter = [
         state_filter(DeliveryState),
         name_filter("subscription", Subscription, "receiver__subscription"),
-        name_filter("submitter", User, "job__submitter", "username"),
+        name_filter("submitter", User, "job__submitter"),
         choice_filter("reason", lambda: Reason.choices, lambda value: Q(state=DeliveryState.GIVEN_UP, reason=value)),
     ]
     search_fields = ["^kind", "^subject"]
     search_help_text = "The start of a kind of event, or of a subject"
-    ordering = ["-id"]
     empty_message = "Nothing has been sent lately. An admin can add a subscription, and a job can name its own webhook."
     watches = "delivery subscription clock"
 
@@ -114,8 +110,7 @@ class DeliveryAdmin(ConsoleAdmin):
 
     def to(self, delivery: Delivery) -> str:
         if delivery.job_id:
-            job = cells.job_link(delivery.job_id)
-            return cells.spaced("webhook of", job)
+            return cells.spaced("webhook of", cells.job_link(delivery.job_id))
         return cells.link(delivery.receiver.subscription)
 
     def event(self, delivery: Delivery) -> str:

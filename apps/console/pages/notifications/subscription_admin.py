@@ -1,6 +1,7 @@
 """Subscription pages, with test deliveries and signing secrets."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from django.contrib import messages
 from django.contrib.auth.models import User
@@ -16,7 +17,7 @@ from apps.console.components.changelist import enum_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Code
-from apps.console.pages.base_admin import POST_ONLY, get_admin
+from apps.console.pages.base_admin import POST_ONLY, handle_action, related_table
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.notifications.delivery_admin import given_up_table
 from apps.console.pages.notifications.subscription_forms import SubscriptionForm
@@ -61,9 +62,7 @@ class SubscriptionAdmin(EntryAdmin):
     def state(self, subscription: Subscription) -> str:
         if subscription_health.find_failure(subscription):
             return cells.label("Failing" if subscription.enabled else "Disabled by a restore", Colour.DANGER)
-        if not subscription.enabled:
-            return cells.label("Disabled")
-        return cells.label("Enabled", Colour.SUCCESS)
+        return cells.label("Enabled", Colour.SUCCESS) if subscription.enabled else cells.label("Disabled")
 
     def destination(self, subscription: Subscription) -> str:
         """Return the channel and origin. An e-mail address is left out, because only admins may see it."""
@@ -84,9 +83,8 @@ class SubscriptionAdmin(EntryAdmin):
             summary, advice = cells.code_spans(failure.summary), cells.code_spans(failure.advice)
             yield Banner("This subscription is failing", summary, Colour.DANGER, since, advice)
         if subscription.enabled and deliveries.is_set_aside(receiver):
-            text = (
-                f"It has failed {receiver.failures} times in a row. Its deliveries wait, and one is tried now and then."
-            )
+            text = f"It has failed {receiver.failures} times in a row."
+            text += " Its deliveries wait, and one is tried now and then."
             yield Banner("It is set aside", text, Colour.WARNING)
         address = self.kind.to_entry_for(user, subscription).get(channel)
         facts = {
@@ -100,12 +98,11 @@ class SubscriptionAdmin(EntryAdmin):
         if expires_at := signing.get_previous_expiry(subscription):
             text = cells.spaced("Messages carry a signature for each secret until", cells.timestamp(expires_at))
             yield Banner("The previous secret still signs", text, Colour.INFO)
-        if (lost := given_up_table(user, Q(receiver=receiver))).rows:
+        where = Q(receiver=receiver)
+        if (lost := given_up_table(user, where)).rows:
             yield lost
-        delivery_admin = get_admin(Delivery)
-        latest = delivery_admin.get_rows().filter(receiver=receiver).order_by("-id")[:_MAX_DELIVERIES]
         empty = "Nothing has been sent to it lately. An operator or an admin can send a test."
-        table = delivery_admin.build_table("Latest deliveries", latest, empty=empty, without=["to"])
+        table = related_table(Delivery, "Latest deliveries", where, _MAX_DELIVERIES, empty=empty, without=["to"])
         table.buttons = [
             Button(text, cells.filtered_url(Delivery, {"subscription": subscription, "state": state}))
             for text, state in (("Those that wait", DeliveryState.WAITING), ("All its deliveries", ""))
@@ -166,13 +163,9 @@ class SubscriptionAdmin(EntryAdmin):
 
     def revoke_previous(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
         permissions.require(permissions.is_admin(get_user(request)), "A subscription's secret is for admins.")
-
-        def act(form: ConsoleForm) -> HttpResponse:
-            signing.get_subscription_secret(get_user(request), subscription, revoke_previous=True)
-            messages.success(request, "Only the current secret signs from now on.")
-            return redirect(cells.object_url(subscription))
-
         effect = "A receiver that does not have the current secret yet will refuse every message."
         notice = Banner(f"Stop signing with the previous secret of {subscription}?", effect, Colour.WARNING)
-        form, title, crumbs = ConsoleForm(request), "Revoke the previous secret", self.crumbs(subscription)
-        return handle_form(request, form, act, title=title, button="Revoke", crumbs=crumbs, notice=notice)
+        message = "Only the current secret signs from now on."
+        page = {"title": "Revoke the previous secret", "button": "Revoke", "notice": notice, "success_message": message}
+        revoke = partial(signing.get_subscription_secret, revoke_previous=True)
+        return handle_action(request, subscription, ConsoleForm(request), revoke, **page)

@@ -67,17 +67,14 @@ class SubscriptionForm(EntryForm):
             widget=forms.RadioSelect,
             initial=next((channel for channel in Channel.values if self.initial.get(channel)), Channel.WEBHOOK),
         )
-        self.fields["secret"] = secret_field(
-            "Signing secret",
-            required=False,
-            help_text=_REPLACE_HELP if row else "Optional. Left empty, one is generated.",
-        )
+        secret_help = _REPLACE_HELP if row else "Optional. Left empty, one is generated."
+        self.fields["secret"] = secret_field("Signing secret", required=False, help_text=secret_help)
         for name, text in _HELP.items():
             self.fields[name].help_text = text
         for name in Channel.values:
             self.fields[name].widget.attrs.update(autocomplete="off", spellcheck="false")
         destination = self.layout["Destination"]
-        destination[destination.index("route") : destination.index("route")] = ["secret"]
+        destination.insert(destination.index("route"), "secret")
         destination.insert(destination.index("webhook"), "channel")
 
     def get_defaults(self) -> FlatValues:

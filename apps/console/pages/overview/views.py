@@ -94,8 +94,8 @@ def _login_items(user: User, status: FleetStatus) -> Iterator[OverviewItem]:
     """Yield one item for each class whose identities need a login, since a change at the site affects them all."""
     stopped = Identity.objects.filter(needs_login=True).values_list("workload_class")
     by_class = {row[0]: row[1:] for row in stopped.annotate(Count("pk"), Min("pk"), Min("name"))}
-    for workload_class in (usage.workload_class for usage in status.classes if usage.workload_class.pk in by_class):
-        if permissions.can_manage(user, workload_class):
+    for workload_class in (usage.workload_class for usage in status.classes):
+        if workload_class.pk in by_class and permissions.can_manage(user, workload_class):
             count, pk, name = by_class[workload_class.pk]
             title, url = f"The identity {name} needs a login", cells.url(Identity, "change", pk)
             if count > 1:

@@ -6,7 +6,7 @@ from django import forms
 from django.contrib import messages
 from django.contrib.auth.models import User
 from django.contrib.postgres.expressions import ArraySubquery
-from django.db.models import OuterRef, QuerySet
+from django.db.models import OuterRef, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
@@ -20,7 +20,7 @@ from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.entry_forms.job_entry_forms import ClassForm
 from apps.console.pages import event_admin, operator_controls, readiness
-from apps.console.pages.base_admin import POST_ONLY, get_admin
+from apps.console.pages.base_admin import POST_ONLY, get_admin, related_table
 from apps.console.pages.capacity import limit_admin, measurement_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.fleet import host_limits
@@ -38,6 +38,7 @@ from apps.policies.models import IsolationPolicy, WorkloadClass
 from apps.rollouts.promotion import gate
 
 _MAX_MEASUREMENTS = 5
+_TOLERANCES = ("tolerances.throughput", "tolerances.p95", "tolerances.memory")
 
 
 class FunctionForm(ReasonForm):
@@ -117,13 +118,10 @@ class WorkloadClassAdmin(EntryAdmin):
         "of the class's own.",
         "objectives.success_rate": "The share of its jobs that should succeed. 0.99 is 99%.",
         "objectives.p95_s": "The time within which 95% of its jobs should end.",
-        **{
-            f"tolerances.{measure}": "A release that is worse by more is blocked. 0.1 is 10%."
-            for measure in ("throughput", "p95", "memory")
-        },
+        **dict.fromkeys(_TOLERANCES, "A release that is worse by more is blocked. 0.1 is 10%."),
     }
     list_display = ["name", "mode", "owner", "isolation", "profile", "routes", "weight", "queue_bounds"]
-    list_filter = [name_filter("isolation", IsolationPolicy), name_filter("owner", User, field="username")]
+    list_filter = [name_filter("isolation", IsolationPolicy), name_filter("owner", User)]
     empty_message = "A class is a kind of work, with an owner and its own rules. An admin can add one."
     watches = "class profile incident response"
 
@@ -154,7 +152,7 @@ class WorkloadClassAdmin(EntryAdmin):
         yield from rest
 
     def _get_capacity_sections(self, workload_class: WorkloadClass) -> Iterator[Section]:
-        requests, measurements = get_admin(LimitRequest), get_admin(Measurement)
+        requests = get_admin(LimitRequest)
         in_use = get_admin(Limit).get_rows().filter(limit_admin.IN_USE, workload_class=workload_class)
         related = (f"request__measurement__{relation}" for relation in gate.STALENESS_RELATIONS)
         in_force = list(in_use.select_related(*related).order_by("id"))
@@ -167,9 +165,9 @@ class WorkloadClassAdmin(EntryAdmin):
         waiting = requests.get_rows().filter(measurement__workload_class=workload_class, state=RequestState.PENDING)
         if rows := waiting.order_by("id"):
             yield requests.build_table("Requests that wait", rows, without=["for_class", "decided"])
-        latest = measurements.get_rows().filter(workload_class=workload_class).order_by("-id")[:_MAX_MEASUREMENTS]
+        own, without = Q(workload_class=workload_class), ["workload_class"]
         empty = "It has not been measured. Its owner or an operator can measure it."
-        table = measurements.build_table("Latest measurements", latest, empty=empty, without=["workload_class"])
+        table = related_table(Measurement, "Latest measurements", own, _MAX_MEASUREMENTS, empty=empty, without=without)
         if len(table.rows) == _MAX_MEASUREMENTS:
             table.buttons = [Button("All its measurements", cells.filtered_url(Measurement, {"class": workload_class}))]
         yield table
@@ -249,7 +247,5 @@ class IsolationPolicyAdmin(EntryAdmin):
         return cells.wrapped(cells.links(policy.classes.all()))
 
     def get_related_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
-        classes = get_admin(WorkloadClass)
         empty = "No class has this policy. An admin can choose it on a class's page."
-        rows = classes.get_rows().filter(isolation=policy)
-        yield classes.build_table("Classes", rows, empty=empty, without=["isolation"])
+        yield related_table(WorkloadClass, "Classes", Q(isolation=policy), empty=empty, without=["isolation"])

@@ -1,6 +1,7 @@
 """Identity pages. Sessions and secrets can be set here, but are never shown."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from django import forms
 from django.contrib import messages
@@ -17,7 +18,7 @@ from apps.console.components.changelist import CLASS_FILTER, condition_filter
 from apps.console.components.forms import ConsoleForm, handle_form, secret_field
 from apps.console.components.rendering import get_user, render
 from apps.console.entry_forms.schema_fields import get_name_choices
-from apps.console.pages.base_admin import POST_ONLY
+from apps.console.pages.base_admin import POST_ONLY, handle_action
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.row_types import IdentityRow
 from apps.core.errors import NotFound
@@ -69,11 +70,11 @@ class IdentityAdmin(EntryAdmin):
         return cells.label("In use", Colour.INFO) if identity.is_held else cells.label("Free")
 
     def sessions(self, identity: IdentityRow) -> str:
-        return cells.joined((cells.state(SessionState(session.state)) for session in identity.stored_sessions), " ")
+        return cells.spaced(*(cells.state(SessionState(session.state)) for session in identity.stored_sessions))
 
     def get_sections(self, user: User, identity: IdentityRow) -> Iterator[Section]:
         status, can_change = identity_status.get_status(identity), self.kind.can_change(user, identity)
-        holder = status.holder and cells.job_link(status.holder.job_id)
+        queued_url = cells.filtered_url(Job, {"identity": identity, "state": "queued"})
         if identity.needs_login:
             text = "Its jobs fail at once, without trying another, so that the site does not lock the account."
             fix = "Set its secret again or import a session. If the fault was elsewhere, choose Allow a login."
@@ -82,10 +83,8 @@ class IdentityAdmin(EntryAdmin):
             yield Banner("A login has failed", text, Colour.DANGER, cells.anchor(failed, "See the jobs"), advice)
         facts = {
             "Class": cells.link(identity.workload_class),
-            "State": cells.with_note(self.state(identity), holder),
-            "Jobs waiting": cells.anchor(
-                cells.filtered_url(Job, {"identity": identity, "state": "queued"}), status.waiting_jobs
-            ),
+            "State": cells.with_note(self.state(identity), status.holder and cells.job_link(status.holder.job_id)),
+            "Jobs waiting": cells.anchor(queued_url, status.waiting_jobs),
             "Overruns": status.overruns,
             "Median wait, lately": _format_times(status.wait),
             "Median hold, lately": _format_times(status.hold),
@@ -103,10 +102,10 @@ class IdentityAdmin(EntryAdmin):
         empty = "None yet. Import one, or run a job that signs in."
         buttons = [Button("Import a session", cells.object_url(identity, "import"))] if can_change else []
         yield Table("Sessions", ["Profile", "Region", "State", "Saved", ""], sessions, empty, buttons)
-        secrets = []
-        for secret in status.secrets:
-            delete = action_link("Delete", "delete_secret", secret.key)
-            secrets.append(Row(secret.pk, [secret.key, cells.timestamp(secret.set_at), delete]))
+        secrets = [
+            Row(row.pk, [row.key, cells.timestamp(row.set_at), action_link("Delete", "delete_secret", row.key)])
+            for row in status.secrets
+        ]
         empty = "None yet. A step can fill in a secret by its name."
         buttons = [Button("Set a secret", cells.object_url(identity, "set_secret"))] if can_change else []
         yield Table("Secrets", ["Name", "Set", ""], secrets, empty, buttons)
@@ -155,15 +154,10 @@ class IdentityAdmin(EntryAdmin):
         credentials.require_manager(get_user(request), identity)
         if not (session := identity.sessions.defer("sealed").filter(pk=number).first()):
             raise NotFound("The identity has no such session.")
-
-        def act(form: ConsoleForm) -> HttpResponse:
-            profile, region = session.profile.name, session.region.name
-            credentials.forget_sessions(get_user(request), identity, profile=profile, region=region)
-            return redirect(cells.object_url(identity))
-
+        forget = partial(credentials.forget_sessions, profile=session.profile.name, region=session.region.name)
         notice = Banner(f"Forget the session of {session}?", "The next job starts signed out.", Colour.WARNING)
-        form, crumbs = ConsoleForm(request), self.crumbs(identity)
-        return handle_form(request, form, act, title="Forget a session", button="Forget", crumbs=crumbs, notice=notice)
+        page = {"title": "Forget a session", "button": "Forget", "notice": notice}
+        return handle_action(request, identity, ConsoleForm(request), forget, **page)
 
     def set_secret(self, request: HttpRequest, identity: Identity) -> HttpResponse:
         credentials.require_manager(get_user(request), identity)
@@ -178,11 +172,6 @@ class IdentityAdmin(EntryAdmin):
 
     def delete_secret(self, request: HttpRequest, identity: Identity, key: str) -> HttpResponse:
         credentials.require_manager(get_user(request), identity)
-
-        def act(form: ConsoleForm) -> HttpResponse:
-            credentials.delete_secret(get_user(request), identity, key)
-            return redirect(cells.object_url(identity))
-
         notice = Banner(f"Delete the secret {key}?", "Jobs that ask for it will fail.", Colour.WARNING)
-        form, crumbs = ConsoleForm(request), self.crumbs(identity)
-        return handle_form(request, form, act, title="Delete a secret", button="Delete", crumbs=crumbs, notice=notice)
+        form, delete = ConsoleForm(request), partial(credentials.delete_secret, key=key)
+        return handle_action(request, identity, form, delete, title="Delete a secret", button="Delete", notice=notice)

@@ -16,7 +16,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, condition_filter, name_filter
 from apps.console.components.forms import ConsoleForm, ReasonForm, get_next_url, handle_form, reason_field
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, get_admin
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, handle_action, related_table
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.policy import approval_matrix
 from apps.console.pages.row_types import ProfileRow
@@ -61,10 +61,8 @@ class ProfileAdmin(EntryAdmin):
         return cells.wrapped(cells.links(dict.fromkeys(approval.workload_class for approval in profile.in_force)))
 
     def get_related_sections(self, user: User, profile: Profile) -> Iterator[Section]:
-        approval_admin = get_admin(ProfileApproval)
-        in_force = approval_admin.get_rows().filter(ended_at=None, profile=profile).order_by("-id")
         empty = "None, so its jobs are refused. A class's owner or an approver can approve a profile."
-        table = approval_admin.build_table("Approvals in force", in_force, empty=empty)
+        table = related_table(ProfileApproval, "Approvals in force", Q(ended_at=None, profile=profile), empty=empty)
         if _can_approve_any(user):
             table.buttons = [Button("Approve", cells.filtered_url(ProfileApproval, {"profile": profile}, "add"))]
         yield table
@@ -107,7 +105,6 @@ class ProfileApprovalAdmin(ConsoleAdmin):
         name_filter("region", Region),
         name_filter("release", Release),
     ]
-    ordering = ["-id"]
     empty_message = "A job runs only under a profile that its class's owner or an approver has approved."
     watches = "profile"
 
@@ -124,6 +121,7 @@ class ProfileApprovalAdmin(ConsoleAdmin):
         return cells.link(approval.workload_class)
 
     def get_sections(self, user: User, approval: ProfileApproval) -> Iterator[Section]:
+        ended_at = approval.ended_at and cells.timestamp(approval.ended_at)
         facts = {
             "Profile": cells.link(approval.profile),
             "Class": cells.link(approval.workload_class),
@@ -131,9 +129,7 @@ class ProfileApprovalAdmin(ConsoleAdmin):
             "Release": cells.link(approval.release),
             "State": self.approval(approval),
             "Approved by": cells.with_note(cells.link(approval.approved_by), cells.timestamp(approval.approved_at)),
-            "Ended by": cells.with_note(
-                cells.link(approval.ended_by), approval.ended_at and cells.timestamp(approval.ended_at)
-            ),
+            "Ended by": cells.with_note(cells.link(approval.ended_by), ended_at),
         }
         yield Facts("Approval", facts)
 
@@ -186,12 +182,7 @@ class ProfileApprovalAdmin(ConsoleAdmin):
     def revoke(self, request: HttpRequest, approval: ProfileApproval) -> HttpResponse:
         allowed = permissions.can_approve(get_user(request), approval.workload_class)
         permissions.require(allowed, "Only the class's owner or an approver revokes an approval.")
-
-        def revoke(form: ReasonForm) -> HttpResponse:
-            profile_approvals.revoke(get_user(request), approval, **form.cleaned_data)
-            return redirect(get_next_url(request) or cells.object_url(approval))
-
         text = "New jobs that need it are refused, and queued ones fail."
         notice = Banner("Revoke this approval?", text, Colour.WARNING)
-        form, crumbs = ReasonForm(request), self.crumbs(approval)
-        return handle_form(request, form, revoke, title="Revoke", crumbs=crumbs, notice=notice)
+        page = {"title": "Revoke", "notice": notice, "success_url": get_next_url(request)}
+        return handle_action(request, approval, ReasonForm(request), profile_approvals.revoke, **page)

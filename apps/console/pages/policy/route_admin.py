@@ -8,7 +8,7 @@ from urllib.parse import quote
 from django import forms
 from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import Model, OuterRef, QuerySet, Subquery
+from django.db.models import Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Now
 from django.http import HttpRequest
 
@@ -18,7 +18,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import name_filter
 from apps.console.components.forms import secret_field
 from apps.console.entry_forms.base import EntryForm, EntryFormConfig
-from apps.console.pages.base_admin import get_admin
+from apps.console.pages.base_admin import related_table
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.row_types import RouteRow
 from apps.core.errors import Invalid
@@ -110,11 +110,10 @@ class RegionAdmin(EntryAdmin):
         return len(region.hosts.all())
 
     def get_related_sections(self, user: User, region: Region) -> Iterator[Section]:
-        routes, hosts = get_admin(Route), get_admin(Host)
         empty = "No route leads out of this region, so no job can run here. An admin can add one."
-        yield routes.build_table("Routes", routes.get_rows().filter(region=region), empty=empty, without=["region"])
+        yield related_table(Route, "Routes", Q(region=region), empty=empty, without=["region"])
         empty = f"No host has joined. Start one with: loadline worker --host NAME --region {region}"
-        yield hosts.build_table("Hosts", hosts.get_rows().filter(region=region).order_by("name"), empty=empty)
+        yield related_table(Host, "Hosts", Q(region=region), empty=empty)
 
 
 class RouteAdmin(EntryAdmin):

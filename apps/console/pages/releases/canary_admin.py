@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity.reports.sections import format_percent
 from apps.console.components import cells
 from apps.console.components.changelist import state_filter
-from apps.console.components.forms import ReasonForm, handle_form
+from apps.console.components.forms import ReasonForm
 from apps.console.components.rendering import get_user
+from apps.console.pages.base_admin import handle_action
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, RolloutAdmin, describe_threshold, get_place
@@ -60,10 +60,10 @@ class CanaryAdmin(RolloutAdmin):
     watches = "canary"
 
     def state(self, canary: Canary) -> str:
-        return cells.with_note(cells.state(CanaryState(canary.state)), "for evidence" * canary.for_evidence)
+        return cells.with_note(cells.state(CanaryState(canary.state)), "for evidence" if canary.for_evidence else "")
 
     def get_watches(self, canary: Canary) -> str:
-        return f"canary:{canary.pk}" + " job" * (canary.state == CanaryState.RUNNING)
+        return f"canary:{canary.pk}" + (" job" if canary.state == CanaryState.RUNNING else "")
 
     def get_sections(self, user: User, canary: Canary) -> Iterator[Section]:
         figures = canary_metrics.get_figures(canary)
@@ -97,13 +97,8 @@ class CanaryAdmin(RolloutAdmin):
 
     def stop(self, request: HttpRequest, canary: Canary) -> HttpResponse:
         rollout_permissions.require_can_stop(get_user(request), canary)
-
-        def act(form: ReasonForm) -> HttpResponse:
-            canaries.stop(get_user(request), canary, **form.cleaned_data)
-            return redirect(cells.object_url(canary))
-
         text = f"Its groups finish their jobs, and all new jobs of {get_place(canary)} run on “{canary.baseline}”."
         note = "Its live jobs no longer count as evidence." if canary.for_evidence else "The evidence stays as it is."
         notice = Banner(f"Stop the canary of “{canary.release}”?", text, Colour.WARNING, note)
-        form, crumbs = ReasonForm(request), self.crumbs(canary)
-        return handle_form(request, form, act, title="Stop", button="Stop the canary", crumbs=crumbs, notice=notice)
+        page = {"title": "Stop", "button": "Stop the canary", "notice": notice}
+        return handle_action(request, canary, ReasonForm(request), canaries.stop, **page)

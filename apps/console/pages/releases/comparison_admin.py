@@ -3,20 +3,18 @@
 from collections.abc import Iterator
 
 from django import forms
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 from django.utils.text import capfirst
 
 from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells
 from apps.console.components.changelist import state_filter
-from apps.console.components.forms import ConsoleForm, handle_form
+from apps.console.components.forms import ConsoleForm
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import READ_METHODS
+from apps.console.pages.base_admin import READ_METHODS, handle_action
 from apps.console.pages.releases import comparison_outputs
 from apps.console.pages.releases.gate_steps import lazy_empty_message
 from apps.console.pages.releases.rollout_base import FILTERS, STALE_EVIDENCE_EVENTS, RolloutAdmin, get_place
@@ -138,7 +136,7 @@ class ComparisonAdmin(RolloutAdmin):
         state, accepted = ComparisonState(comparison.state), _get_acceptance(comparison)
         notes = {
             ComparisonState.INCONCLUSIVE: "It is no pass.",
-            ComparisonState.BLOCKED: _NEEDS_LIMIT_NOTE * (not accepted),
+            ComparisonState.BLOCKED: "" if accepted else _NEEDS_LIMIT_NOTE,
         }
         yield Banner(str(state.label), comparison.progress, state.colour, notes.get(state, ""))
         if accepted:
@@ -166,28 +164,18 @@ class ComparisonAdmin(RolloutAdmin):
 
     def cancel(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
         rollout_permissions.require_can_cancel(get_user(request), comparison)
-
-        def act(form: ConsoleForm) -> HttpResponse:
-            comparison_services.cancel(get_user(request), comparison)
-            return redirect(cells.object_url(comparison))
-
         text = f"It ends with no verdict for {get_place(comparison)}, and gives up the host {comparison.host}."
-        notice, crumbs = Banner("Cancel this comparison?", text, Colour.WARNING), self.crumbs(comparison)
-        form = ConsoleForm(request)
-        return handle_form(request, form, act, title="Cancel", button="Cancel comparison", crumbs=crumbs, notice=notice)
+        notice = Banner("Cancel this comparison?", text, Colour.WARNING)
+        page = {"title": "Cancel", "button": "Cancel comparison", "notice": notice}
+        return handle_action(request, comparison, ConsoleForm(request), comparison_services.cancel, **page)
 
     def accept(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
         rollout_permissions.require_can_accept(get_user(request), comparison.workload_class)
-
-        def act(form: AcceptForm) -> HttpResponse:
-            promotion_services.accept_regression(get_user(request), comparison, **form.cleaned_data)
-            messages.success(request, "The regression is accepted.")
-            return redirect(cells.object_url(comparison.release))
-
         limit = gate.get_candidate_limit(comparison)
         effect = limit and f"It will no longer hold “{comparison.release}” back, at {describe_limit(vars(limit))}."
         text = f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}"
         note = "Your name and your reason stay in the record. No job moves yet."
         notice = Banner(f"Accept this regression for {get_place(comparison)}?", text, Colour.WARNING, note)
-        form, crumbs = AcceptForm(request), self.crumbs(comparison)
-        return handle_form(request, form, act, title="Accept", crumbs=crumbs, notice=notice)
+        done = {"success_message": "The regression is accepted.", "success_url": cells.object_url(comparison.release)}
+        form, accept = AcceptForm(request), promotion_services.accept_regression
+        return handle_action(request, comparison, form, accept, title="Accept", notice=notice, **done)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from django.contrib.auth.models import User
-from django.db.models import Model, Subquery
+from django.db.models import Model, Q, Subquery
 from django.urls import URLPattern
 
 from apps.console.components import cells
 from apps.console.components.changelist import state_filter
-from apps.console.pages.base_admin import ConsoleAdmin, get_admin
+from apps.console.pages.base_admin import ConsoleAdmin, get_admin, related_table
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.releases import comparison_admin, release_forms
 from apps.console.pages.releases.gate_steps import ADD_CANDIDATE_HELP, GateSteps, StepAction
@@ -64,15 +64,12 @@ def rollout_sections() -> Iterator[Section]:
     newer = Release.objects.filter(state__in=_ROLLOUT_MESSAGES, pk__gt=Subquery(default))
     for release in newer.order_by("-pk")[:_MAX_ROWS]:
         yield _rollout_banner(release)
-    for title, model_admin in (
-        ("Comparisons under way", get_admin(Comparison)),
-        ("Running canaries", get_admin(Canary)),
-    ):
+    for title, model in (("Comparisons under way", Comparison), ("Running canaries", Canary)):
         # Usually none is running, and just building the list's queryset would cost a tenth of the overview's time.
-        if ids := list(model_admin.model._default_manager.filter(finished_at=None).values_list("pk", flat=True)):
-            yield model_admin.build_table(
-                title, model_admin.get_rows().filter(pk__in=ids).order_by("id")[: model_admin.list_per_page]
-            )
+        if ids := list(model.objects.filter(finished_at=None).values_list("pk", flat=True)):
+            rollouts = get_admin(model)
+            rows = rollouts.get_rows().filter(pk__in=ids).order_by("id")
+            yield rollouts.build_table(title, rows[: rollouts.list_per_page])
 
 
 def class_releases_table(workload_class: WorkloadClass) -> Table:
@@ -121,9 +118,8 @@ class _ReleaseProgress:
             self._add_row(place, class_state.state, steps.gate_summary(), next_step)
             self._gates.append((steps, is_due))
             if is_due:
-                self._allowed_urls |= {
-                    action.url for step in steps.steps for action in step.actions if action.is_allowed
-                }
+                actions = (action for step in steps.steps for action in step.actions)
+                self._allowed_urls.update(action.url for action in actions if action.is_allowed)
 
     def _add_row(self, place: ClassRegion, state: ReleaseState, gate_summary: str, next_step: str) -> None:
         self._rows.append(Row(str(place), [place_links(place), cells.state(state), gate_summary, next_step]))
@@ -161,12 +157,11 @@ class ReleaseAdmin(ConsoleAdmin):
     list_filter = [state_filter(ReleaseState)]
     search_fields = ["name", "version"]
     search_help_text = "Name or version"
-    ordering = ["-id"]
     empty_message = "The first host to join records its browser as the active release."
     watches = "release class"
 
     def state(self, release: Release) -> str:
-        return cells.with_note(cells.state(ReleaseState(release.state)), "the default" * release.is_default)
+        return cells.with_note(cells.state(ReleaseState(release.state)), "the default" if release.is_default else "")
 
     def build_table(self, title: str, rows: Iterable[Model], *, empty: str = "", without: Sequence[str] = ()) -> Table:
         table = super().build_table(title, rows, empty=empty, without=without)
@@ -191,9 +186,8 @@ class ReleaseAdmin(ConsoleAdmin):
         yield Facts("Release", facts, footer=cells.anchor_target("hosts", how_to_add))
         yield from _ReleaseProgress(user, release).get_sections()
         for model in (Comparison, Canary, Promotion):
-            model_admin, name = get_admin(model), model._meta.verbose_name_plural
-            if rows := model_admin.get_rows().filter(release=release).order_by("-id")[:_MAX_ROWS]:
-                table = model_admin.build_table(f"Latest {name}", rows)
+            table = related_table(model, f"Latest {model._meta.verbose_name_plural}", Q(release=release), _MAX_ROWS)
+            if table.rows:
                 table.buttons = [Button("See all", cells.filtered_url(model, {"release": release}))]
                 yield table
         yield history_table("release", release.name)

@@ -17,9 +17,9 @@ from django.shortcuts import redirect
 from apps.capacity.limits import services as limit_services
 from apps.capacity.reports.sections import describe_limit
 from apps.console.components import cells
-from apps.console.components.forms import ConsoleForm, ReasonForm, handle_form, reason_field, render_form
+from apps.console.components.forms import ConsoleForm, ReasonForm, reason_field, render_form
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import get_admin
+from apps.console.pages.base_admin import get_admin, handle_action
 from apps.console.pages.releases.rollout_base import get_place, place_links
 from apps.core.errors import Conflict, Forbidden, NotFound, Refusal
 from apps.core.rendering.sections import Banner, Row, Table
@@ -53,10 +53,6 @@ class CompareForm(ConfirmationForm):
         choices=[("full", "Full: up to 10 minutes"), ("quick", "Quick: up to 2 minutes")],
         help_text="It ends as soon as it can tell. A quick one is more often inconclusive.",
     )
-
-    @property
-    def is_quick(self) -> bool:
-        return self.data.get("length") == "quick"
 
 
 class CanaryForm(ConfirmationForm):
@@ -97,7 +93,7 @@ def _confirm_and_apply(
     act: Callable[[], PerClassResult[Any]],
     *,
     done: str,
-    note: str = "",
+    note: str,
 ) -> HttpResponse:
     crumbs = get_admin(Release).crumbs(release)
     try:
@@ -148,9 +144,10 @@ def _describe_limits(place: ClassRegion, release: Release) -> str:
 
 def compare_view(request: HttpRequest, release: Release) -> HttpResponse:
     form, arguments = CompareForm(request), (get_user(request), release, *_get_scope(request))
+    quick = request.POST.get("length") == "quick"
 
     def effects() -> PerClassResult[str]:
-        proposal = comparison_services.propose(*arguments, quick=form.is_quick)
+        proposal = comparison_services.propose(*arguments, quick=quick)
         planned = [
             f"{plan.workload.workload_class} in {plan.workload.region}: "
             f"{release} against {plan.baseline}, on the host {plan.host}."
@@ -159,7 +156,7 @@ def compare_view(request: HttpRequest, release: Release) -> HttpResponse:
         return PerClassResult([*planned, *proposal.notices], proposal.skipped)
 
     def act() -> PerClassResult[Any]:
-        return PerClassResult(*comparison_services.start(*arguments, quick=form.is_quick, confirmed=True))
+        return PerClassResult(*comparison_services.start(*arguments, quick=quick, confirmed=True))
 
     note = "If your choices change any of this, you are told before it starts."
     return _confirm_and_apply(request, release, form, "Compare", effects, act, done="Comparing has begun.", note=note)
@@ -171,16 +168,13 @@ def approve_profiles_view(request: HttpRequest, release: Release) -> HttpRespons
         names = ", ".join(map(str, gate.get_profiles_to_approve(place, release)))
         return f"{place}: you approve {names} on {release}." if names else f"{place}: none is left to approve."
 
-    return _confirm_and_apply(
-        request,
-        release,
-        ConfirmationForm(request),
-        "Approve the profiles",
-        lambda: _preview(request, release, effect),
-        lambda: promotion_services.approve_profiles(get_user(request), release, *_get_scope(request)),
-        done="The profiles are approved.",
-        note="These are the profiles that are approved on the active release. No job moves yet.",
-    )
+    def act() -> PerClassResult[Any]:
+        return promotion_services.approve_profiles(get_user(request), release, *_get_scope(request))
+
+    form, effects = ConfirmationForm(request), partial(_preview, request, release, effect)
+    done = "The profiles are approved."
+    note = "These are the profiles that are approved on the active release. No job moves yet."
+    return _confirm_and_apply(request, release, form, "Approve the profiles", effects, act, done=done, note=note)
 
 
 def _start_canaries(
@@ -241,16 +235,12 @@ def promote_view(request: HttpRequest, release: Release) -> HttpResponse:
         )
         return f"{moves} {risk}"
 
-    return _confirm_and_apply(
-        request,
-        release,
-        form,
-        "Promote",
-        lambda: _preview(request, release, effect),
-        lambda: promotion_services.promote(get_user(request), release, *_get_scope(request), **form.cleaned_data),
-        done=f"Promoted {release}.",
-        note=f"You, {get_user(request)}, are recorded as the reviewer. Groups are drained, so running jobs finish.",
-    )
+    def act() -> PerClassResult[Any]:
+        return promotion_services.promote(get_user(request), release, *_get_scope(request), **form.cleaned_data)
+
+    effects = partial(_preview, request, release, effect)
+    note = f"You, {get_user(request)}, are recorded as the reviewer. Groups are drained, so running jobs finish."
+    return _confirm_and_apply(request, release, form, "Promote", effects, act, done=f"Promoted {release}.", note=note)
 
 
 def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
@@ -277,12 +267,6 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
 
 def discard_view(request: HttpRequest, release: Release) -> HttpResponse:
     rollout_permissions.require_can_discard(get_user(request))
-
-    def act(form: ReasonForm) -> HttpResponse:
-        candidates.discard(get_user(request), release, **form.cleaned_data)
-        return redirect(cells.object_url(release))
-
     text = "Its daily reminder ends, and it leaves the overview. No job is affected, and it can still be promoted."
     notice = Banner(f"Discard {release}?", text, Colour.WARNING, "An upgrade is often a security fix.")
-    form, crumbs = ReasonForm(request), get_admin(Release).crumbs(release)
-    return handle_form(request, form, act, title="Discard", crumbs=crumbs, notice=notice)
+    return handle_action(request, release, ReasonForm(request), candidates.discard, title="Discard", notice=notice)

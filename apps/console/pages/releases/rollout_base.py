@@ -33,14 +33,11 @@ def form_url(release: Release, view: str, place: ClassRegion) -> str:
 
 
 def describe_threshold(threshold: Threshold) -> str:
-    return (
-        f"{threshold.failure_rise * 100:g} points more failures, or a p95 {format_percent(threshold.slowdown)} longer"
-    )
+    slowdown = format_percent(threshold.slowdown)
+    return f"{threshold.failure_rise * 100:g} points more failures, or a p95 {slowdown} longer"
 
 
 class RolloutAdmin(ConsoleAdmin):
-    ordering = ["-id"]
-
     def get_rows(self) -> QuerySet[Any]:
         return super().get_rows().select_related("workload_class", "region", "release", "baseline", "actor")
 

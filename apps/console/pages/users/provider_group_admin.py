@@ -26,9 +26,6 @@ class ProviderGroupAdmin(EntryAdmin):
     def at_the_provider(self, group: ProviderGroup) -> str:
         return cells.code(group.value)
 
-    def roles(self, group: ProviderGroup) -> str:
-        return cells.plain(group.roles)
-
     def submits_to(self, group: ProviderGroup) -> str:
         return cells.links(group.submits_to.all())
 

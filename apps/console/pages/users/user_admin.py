@@ -17,7 +17,7 @@ from apps.console.components.changelist import condition_filter
 from apps.console.components.forms import ConsoleForm, handle_form, secret_field
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Code
-from apps.console.pages.base_admin import ConsoleAdmin
+from apps.console.pages.base_admin import ConsoleAdmin, handle_action
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.row_types import TokenRow
@@ -34,6 +34,7 @@ ROLES_HELP = (
     "A viewer only looks. An approver also decides on profiles, an operator also cancels any job, "
     "and an admin does everything."
 )
+_LIFETIMES = {"permanent": Q(expires_at=None, revoked_at=None), "expiring": Q(expires_at__isnull=False)}
 
 
 class PasswordForm(ConsoleForm):
@@ -102,17 +103,13 @@ class UserAdmin(EntryAdmin):
                 "Last seen by the provider": cells.timestamp(account.confirmed_at),
                 "Access expires without a new sign-in": cells.timestamp(account.expires_at),
             }
-            yield Facts("Access", facts)
-            return
-        password = "set" if row.has_usable_password() else "none, so this user cannot sign in here"
-        last_login = cells.timestamp(row.last_login)
-        yield Facts("Access", {"Owns": self.owns(row), "Password": password, "Last signed in": last_login})
-
-    def _can_set_password(self, user: User, row: User) -> bool:
-        return accounts.is_local_person(row) and (user == row or self.kind.can_change(user, row))
+        else:
+            password = "set" if row.has_usable_password() else "none, so this user cannot sign in here"
+            facts = {"Owns": self.owns(row), "Password": password, "Last signed in": cells.timestamp(row.last_login)}
+        yield Facts("Access", facts)
 
     def get_buttons(self, user: User, row: User) -> Iterator[Button]:
-        if self._can_set_password(user, row):
+        if accounts.is_local_person(row) and (user == row or self.kind.can_change(user, row)):
             yield Button("Set password", cells.object_url(row, "password"))
         yield from super().get_buttons(user, row)
 
@@ -160,14 +157,9 @@ class TokenForm(ConsoleForm):
 
 class TokenAdmin(ConsoleAdmin):
     list_display = ["prefix", "state", "user", "label", "created_at", "expires_at"]
-    list_filter = [
-        condition_filter(
-            "lifetime", {"permanent": Q(expires_at=None, revoked_at=None), "expiring": Q(expires_at__isnull=False)}
-        )
-    ]
+    list_filter = [condition_filter("lifetime", _LIFETIMES)]
     search_fields = ["label", "prefix", "user__username"]
     search_help_text = "Label, first characters or user"
-    ordering = ["-id"]
     empty_message = "A token lets a program call the API as you. Create one with the button above."
     watches = "token"
 
@@ -220,10 +212,5 @@ class TokenAdmin(ConsoleAdmin):
         return handle_form(request, form, issue, title="Create a token", button="Create", crumbs=self.crumbs())
 
     def revoke(self, request: HttpRequest, token: Token) -> HttpResponse:
-        def revoke(form: ConsoleForm) -> HttpResponse:
-            tokens.revoke(get_user(request), token)
-            return redirect(cells.object_url(token))
-
         notice = Banner("Revoke this token?", "Whatever uses it is refused from now on, for good.", Colour.WARNING)
-        form, crumbs = ConsoleForm(request), self.crumbs(token)
-        return handle_form(request, form, revoke, title="Revoke", crumbs=crumbs, notice=notice)
+        return handle_action(request, token, ConsoleForm(request), tokens.revoke, title="Revoke", notice=notice)
