@@ -179,7 +179,7 @@ REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["apps.api.authentication.BearerAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": ["apps.api.authentication.HasRole"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "apps.api.parsers.SingleFormatNegotiation",
-    "DEFAULT_PARSER_CLASSES": ["apps.api.parsers.JsonParser"],
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_FILTER_BACKENDS": ["apps.api.filters.StrictFilterBackend"],
     "DEFAULT_PAGINATION_CLASS": "apps.api.pagination.ListPagination",

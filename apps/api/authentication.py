@@ -42,8 +42,3 @@ class HasRole(BasePermission):
 
     def has_permission(self, request: Request, view: object) -> bool:
         return permissions.can_view(request.user)
-
-
-def get_user(request: Request) -> User:
-    assert isinstance(request.user, User)
-    return request.user

@@ -1,4 +1,4 @@
-"""Query filters and URL lookup patterns that several resources share."""
+"""Query filters that several resources share."""
 
 from typing import Any
 
@@ -9,10 +9,6 @@ from rest_framework.request import Request
 
 from apps.core.errors import Invalid
 
-NAME_REGEX = "[^/]+"
-"""DRF's default lookup pattern stops at a dot, which names may contain."""
-ID_REGEX = "[0-9]{1,18}"
-
 
 def strict_boolean_filter(field: str, lookup: str, true: str, false: str) -> filters.Filter:
     """Return a filter that rejects anything but `true` and `false`. BooleanFilter ignores invalid values."""
@@ -20,8 +16,16 @@ def strict_boolean_filter(field: str, lookup: str, true: str, false: str) -> fil
     return filters.TypedChoiceFilter(field, lookup, choices=choices, coerce=lambda text: text == "true")
 
 
-class ClassFilters(filters.FilterSet):
-    vars()["class"] = filters.CharFilter("workload_class__name")  # a keyword in Python
+class WithClassFilterSet(filters.FilterSet):
+    """Renames the filter `class_` to `class`, a keyword in Python."""
+
+    @classmethod
+    def get_filters(cls) -> dict[str, filters.Filter]:
+        return {name.removesuffix("_"): declared for name, declared in super().get_filters().items()}
+
+
+class ClassFilters(WithClassFilterSet):
+    class_ = filters.CharFilter("workload_class__name")
 
 
 class ClassRegionReleaseFilters(ClassFilters):

@@ -1,16 +1,16 @@
-"""Parse JSON and multipart request bodies."""
+"""Parse a request's query parameters, and its JSON or multipart body."""
 
 import io
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from django.core.files.uploadedfile import UploadedFile
 from django.core.files.uploadhandler import FileUploadHandler
 from django.http import multipartparser
+from drf_spectacular.utils import OpenApiParameter
 from pydantic import BaseModel
 from rest_framework.negotiation import BaseContentNegotiation
-from rest_framework.parsers import BaseParser
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
@@ -20,29 +20,48 @@ from apps.jobs.admission.parsing import Upload, parse_json
 from apps.jobspec.validation import validate_model
 
 Body = TypeVar("Body", bound=BaseModel)
+REASON = OpenApiParameter("reason", str, description="Why, for the log.")
 _NON_ASSET_PARTS = ("job", "html")
 _RAW_ENCODING = "latin-1"
 """Round-trips any bytes. With UTF-8, Django would replace the invalid bytes in a text part."""
 
 
-class JsonParser(BaseParser):
-    media_type = "application/json"
-
-    def parse(self, stream: IO[Any], media_type: str | None = None, parser_context: Any = None) -> Any:
-        return parse_json(stream.read())
-
-
 class SingleFormatNegotiation(BaseContentNegotiation):
-    """Ignore Content-Type and Accept. Each endpoint has one format, so `curl -d` works without headers."""
-
-    def select_parser(self, request: Request, parsers: Iterable[BaseParser]) -> BaseParser:
-        return next(iter(parsers))
+    """Ignore Accept: each endpoint has one format. Views parse `request.body`, so `curl -d` needs no Content-Type."""
 
     def select_renderer(
         self, request: Request, renderers: Iterable[BaseRenderer], format_suffix: str | None = None
     ) -> tuple[BaseRenderer, str]:
         renderer = next(iter(renderers))
         return renderer, renderer.media_type
+
+
+def parse_query(request: Request, *known: str) -> dict[str, str]:
+    """Return the query parameters, and reject unknown ones: ignoring a misspelt `profile` deletes every session."""
+    for name, value in request.query_params.items():
+        if name not in known:
+            raise Invalid(f"Unknown parameter. This request takes: {', '.join(known) or 'none'}.", name[:100])
+        if not value and name != "reason":
+            raise Invalid("Must not be empty.", name)
+    return request.query_params.dict()
+
+
+def require_empty_request(request: Request) -> None:
+    parse_query(request)
+    if request.body and (body := parse_json(request.body)) != {}:
+        raise Invalid("This request takes no body.", *([next(iter(body))[:100]] if isinstance(body, dict) else []))
+
+
+def parse_confirm(request: Request, *other_params: str) -> bool:
+    """Return `?confirm`, and reject any parameter but that and `other_params`."""
+    value = parse_query(request, "confirm", *other_params).get("confirm", "false").lower()
+    if value not in ("true", "false"):
+        raise Invalid("Must be true or false.", "confirm")
+    return value == "true"
+
+
+def parse_confirm_and_reason(request: Request) -> tuple[bool, str]:
+    return parse_confirm(request, "reason"), request.query_params.get("reason", "")
 
 
 def parse_body(model: type[Body], request: Request) -> Body:

@@ -20,7 +20,7 @@ from apps.api.views import (
     tokens,
 )
 from apps.api.views.capacity import limits, measurements, planner
-from apps.api.views.policy import approvals, entries, identities, recurring_jobs
+from apps.api.views.policy import approvals, entries, identities
 
 router = SimpleRouter(trailing_slash=False)
 router.register("jobs", jobs.JobViewSet, "job")
@@ -48,7 +48,7 @@ router.register("profiles", entries.ProfileViewSet, "profile")
 router.register("approvals", approvals.ApprovalViewSet, "approval")
 router.register("classes", entries.ClassViewSet, "class")
 router.register("identities", identities.IdentityViewSet, "identity")
-router.register("recurring-jobs", recurring_jobs.RecurringJobViewSet, "recurring-job")
+router.register("recurring-jobs", entries.RecurringJobViewSet, "recurring-job")
 router.register("capacity/peaks", planner.PeakViewSet, "peak")
 router.register("subscriptions", notifications.SubscriptionViewSet, "subscription")
 router.register("deliveries", notifications.DeliveryViewSet, "delivery")

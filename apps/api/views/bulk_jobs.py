@@ -12,11 +12,10 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from apps.api import problems
-from apps.api.authentication import get_user
 from apps.api.openapi import ProblemSerializer
-from apps.api.parsers import parse_body
-from apps.api.query_params import REASON, parse_confirm_and_reason
-from apps.api.serializers.jobs import JobSummarySerializer
+from apps.api.parsers import REASON, parse_body, parse_confirm_and_reason
+from apps.api.serializers import JobSummarySerializer
+from apps.api.views.base import get_user
 from apps.api.views.jobs import CONFIRM
 from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import ConfirmationRequired, Invalid, Refusal

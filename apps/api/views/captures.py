@@ -6,15 +6,14 @@ from collections.abc import Callable
 from functools import partial
 
 from django.http import HttpResponseBase
-from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from apps.api import problems
-from apps.api.authentication import get_user
 from apps.api.deferred_response import DeferredResponse
 from apps.api.parsers import read_upload
+from apps.api.views.base import get_user
 from apps.api.views.jobs import IDEMPOTENCY_KEY, JOB_BODY
 from apps.core.errors import Invalid, NotFound, Unavailable
 from apps.core.failures import ErrorKind
@@ -69,7 +68,7 @@ def _build_view(output_type: str, summary: str, *content_types: str) -> type[Cap
         description="Runs a job and answers with its output. Hanging up cancels the job, unless it has a key.",
         tags=["captures"],
         request=JOB_BODY,
-        responses={(200, content_type): OpenApiTypes.BINARY for content_type in content_types},
+        responses={(200, content_type): bytes for content_type in content_types},
         parameters=[
             IDEMPOTENCY_KEY,
             OpenApiParameter("Loadline-Job", str, "header", description="The job's id.", response=[200]),

@@ -5,9 +5,8 @@ from typing import Any
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
-from apps.api.query_params import REASON, parse_query
-from apps.api.views.base import post_action
+from apps.api.parsers import REASON, parse_query
+from apps.api.views.base import get_user, post_action
 from apps.core.errors import Invalid
 from apps.jobs import controls
 from apps.jobs.admission.parsing import parse_json

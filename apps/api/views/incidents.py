@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 import django_filters as filters
 from django.http import HttpResponse
-from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import Field
@@ -13,15 +12,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.authentication import get_user
 from apps.api.filters import ClassFilters, strict_boolean_filter
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query
-from apps.api.views.base import BaseViewSet, Comment, get_by_name_or_404, post_action
+from apps.api.parsers import parse_body, parse_query
+from apps.api.views.base import BaseViewSet, Comment, get_by_name_or_404, get_user, post_action
 from apps.configuration import fleet_status, prometheus
-from apps.incidents import schemas
-from apps.incidents import services as incident_services
-from apps.incidents.diagnosis import selectors as diagnosis_selectors
+from apps.incidents import schemas, services
+from apps.incidents.diagnosis.selectors import get_diagnosis
 from apps.incidents.models import AlertKind, AlertState, Cause, IncidentState, Reading, Scope
 from apps.incidents.sections import export_markdown
 from apps.jobs.admission.parsing import Name
@@ -44,7 +40,7 @@ class DiagnosisView(APIView):
     def get(self, request: Request, name: str) -> Response:
         """Where the time of the class's backlog goes, and whether more hosts would help."""
         parse_query(request)
-        diagnosis = diagnosis_selectors.get_diagnosis(get_by_name_or_404(WorkloadClass.objects.all(), name))
+        diagnosis = get_diagnosis(get_by_name_or_404(WorkloadClass.objects.all(), name))
         return Response(schemas.Why.model_validate(diagnosis).as_dict())
 
 
@@ -142,8 +138,8 @@ class IncidentViewSet(BaseViewSet):
         """Open one by hand. It stops the admission of the class or the host until it is reviewed."""
         parse_query(request)
         body = parse_body(NewIncident, request)
-        scope = incident_services.get_scope_by_name(body.class_, body.host)
-        incident = incident_services.declare(get_user(request), scope, body.reason)
+        scope = services.get_scope_by_name(body.class_, body.host)
+        incident = services.declare(get_user(request), scope, body.reason)
         return Response(schemas.build_incident_detail(incident).as_dict(), status=201)
 
     def _call_service(self, request: Request, service: Any, body: type[Model]) -> Response:
@@ -154,22 +150,21 @@ class IncidentViewSet(BaseViewSet):
     @post_action(request=IncidentNote, responses=schemas.Story)
     def notes(self, request: Request, pk: str) -> Response:
         """Add a note to the timeline."""
-        return self._call_service(request, incident_services.add_note, IncidentNote)
+        return self._call_service(request, services.add_note, IncidentNote)
 
     @post_action(request=IncidentReview, responses=schemas.Story)
     def review(self, request: Request, pk: str) -> Response:
         """Let a held host, or what was opened by hand, begin its recovery."""
-        return self._call_service(request, incident_services.review, IncidentReview)
+        return self._call_service(request, services.review, IncidentReview)
 
     @post_action(request=Authorisation, responses=schemas.Story)
     def authorise(self, request: Request, pk: str) -> Response:
         """Restore the normal limit, and close it. 409 `recovery_not_shown` until every check is met."""
-        return self._call_service(request, incident_services.authorise, Authorisation)
+        return self._call_service(request, services.authorise, Authorisation)
 
-    @extend_schema(responses={(200, "text/markdown"): OpenApiTypes.STR})
+    @extend_schema(responses={(200, "text/markdown"): str})
     @action(detail=True, url_path="export.md", filter_backends=[])
     def export(self, request: Request, pk: str) -> HttpResponse:
         """The whole story as Markdown."""
         parse_query(request)
-        text = export_markdown(self.get_object())
-        return HttpResponse(text, content_type="text/markdown; charset=utf-8")
+        return HttpResponse(export_markdown(self.get_object()), content_type="text/markdown; charset=utf-8")

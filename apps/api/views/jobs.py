@@ -8,7 +8,6 @@ from uuid import UUID
 import django_filters as filters
 from django.db.models import QuerySet
 from django.http import Http404, HttpResponseBase, JsonResponse
-from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
@@ -17,15 +16,13 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
-from apps.api.authentication import get_user
 from apps.api.deferred_response import DeferredResponse
-from apps.api.parsers import read_upload
-from apps.api.query_params import REASON, parse_confirm_and_reason
-from apps.api.serializers.jobs import JobSerializer, JobSummarySerializer, serialize_job
-from apps.api.views.base import post_action
+from apps.api.filters import WithClassFilterSet
+from apps.api.parsers import REASON, parse_confirm_and_reason, read_upload
+from apps.api.serializers import JobSerializer, JobSummarySerializer, serialize_job
+from apps.api.views.base import get_user, post_action
 from apps.core.errors import Invalid, NotFound
-from apps.jobs import permissions as job_permissions
-from apps.jobs import selectors as job_selectors
+from apps.jobs import permissions, selectors
 from apps.jobs.admission import manual_retry
 from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import JobRequest
@@ -54,7 +51,7 @@ JOB_BODY = {
     },
 }
 _JOB_RESPONSES = {200: JobSerializer, 202: JobSerializer}
-DOWNLOAD_RESPONSES = {(200, "*/*"): OpenApiTypes.BINARY, (200, "application/json"): {"type": ["object", "array"]}}
+DOWNLOAD_RESPONSES = {(200, "*/*"): bytes, (200, "application/json"): {"type": ["object", "array"]}}
 """A file is served with its own content type, so generated clients must also expect JSON."""
 
 
@@ -70,7 +67,7 @@ class _RelatedNameFilter(filters.CharFilter):
         return jobs.filter(**{relation: related_id}) if related_id else jobs.none()
 
 
-class JobFilters(filters.FilterSet):
+class JobFilters(WithClassFilterSet):
     state = filters.MultipleChoiceFilter(choices=JobState.choices, distinct=False)
     region = _RelatedNameFilter("region__name")
     profile = _RelatedNameFilter("profile__name")
@@ -80,7 +77,7 @@ class JobFilters(filters.FilterSet):
     error_code = filters.CharFilter()
     created_after = filters.IsoDateTimeFilter("created_at", "gte")
     created_before = filters.IsoDateTimeFilter("created_at", "lt")
-    vars()["class"] = _RelatedNameFilter("workload_class__name")  # a keyword in Python
+    class_ = _RelatedNameFilter("workload_class__name")
 
 
 def _parse_prefer_wait(request: Request) -> float:
@@ -114,8 +111,8 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def _job_response_after_wait(self, wait_s: float, job: Job, status_while_open: int) -> HttpResponseBase:
         if wait_s and not job.has_ended:
             build_response = partial(self._job_response, status_while_open=status_while_open)
-            return DeferredResponse(job, wait_s, job_selectors.get_job_detail, build_response)
-        return self._job_response(job_selectors.get_job_detail(job.pk), status_while_open)
+            return DeferredResponse(job, wait_s, selectors.get_job_detail, build_response)
+        return self._job_response(selectors.get_job_detail(job.pk), status_while_open)
 
     @extend_schema(request=JOB_BODY, parameters=[PREFER, IDEMPOTENCY_KEY], responses=_JOB_RESPONSES)
     def create(self, request: Request) -> HttpResponseBase:
@@ -136,7 +133,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
             job_id = UUID(pk)
         except ValueError:
             raise Http404 from None
-        job = job_selectors.get_job_detail(job_id)
+        job = selectors.get_job_detail(job_id)
         if wait_s and not job.has_ended:
             return self._job_response_after_wait(wait_s, job, 200)
         return self._job_response(job, 200)
@@ -155,12 +152,12 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
         retry = manual_retry.retry(get_user(request), self._get_job().pk, confirmed=confirmed, reason=reason)
         return self._job_response_after_wait(wait_s, Job.objects.defer("result").get(retry_of=retry.original_id), 202)
 
-    @extend_schema(responses=OpenApiTypes.OBJECT)
+    @extend_schema(responses=dict)
     @action(detail=True)
     def input(self, request: Request, pk: str) -> Response:
         """Read what a job asked of the browser, with the sizes of its files."""
         job = self._get_job()
-        job_permissions.require_content_access(get_user(request), job)
+        permissions.require_content_access(get_user(request), job)
         stored = JobInput.objects.defer("encrypted_html").filter(job=job).first()
         if stored is None:
             raise NotFound("The class's retention has removed the job's input.")
@@ -171,5 +168,5 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def artifact(self, request: Request, pk: str, name: str) -> Any:
         """Download an artifact."""
         job = self._get_job()
-        job_permissions.require_content_access(get_user(request), job)
+        permissions.require_content_access(get_user(request), job)
         return downloads.build_response(get_object_or_404(job.artifacts.all(), name=name))

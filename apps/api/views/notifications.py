@@ -3,19 +3,15 @@
 from typing import Literal
 
 import django_filters as filters
-from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, views, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
-from apps.api.filters import ID_REGEX
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query, require_empty_request
-from apps.api.views.base import post_action
-from apps.api.views.policy.base import EntryViewSet, entry_viewset
+from apps.api.parsers import parse_body, parse_query, require_empty_request
+from apps.api.views.base import ID_REGEX, get_user, post_action
+from apps.api.views.policy.base import EntryViewSet
 from apps.core.db.name_lookup import get_by_name
 from apps.incidents import schemas as incident_schemas
 from apps.jobspec.base import Model
@@ -91,8 +87,7 @@ def _secret_response(secret: signing.SigningSecret) -> Response:
     return Response(SigningSecretSerializer(secret).data, headers={"Cache-Control": "no-store"})
 
 
-@entry_viewset("subscriptions")
-class SubscriptionViewSet(EntryViewSet):
+class SubscriptionViewSet(EntryViewSet, key="subscriptions"):
     """Who is told of which events."""
 
     @extend_schema(responses=SubscriptionStatus)
@@ -167,15 +162,12 @@ class DeliveryFilters(filters.FilterSet):
 class DeliveryViewSet(viewsets.ReadOnlyModelViewSet):
     """What was sent, or is to be, the newest first."""
 
+    queryset = deliveries.get_deliveries()
     serializer_class = DeliverySerializer
     filterset_class = DeliveryFilters
     lookup_value_regex = ID_REGEX
 
-    def get_queryset(self) -> QuerySet[Delivery]:
-        return deliveries.get_deliveries()
-
-    @extend_schema(request=None, responses={202: DeliverySerializer})
-    @action(detail=True, methods=["post"])
+    @post_action(request=None, responses={202: DeliverySerializer})
     def resend(self, request: Request, pk: str) -> Response:
         """Send a delivery that was given up again, with the same id."""
         require_empty_request(request)

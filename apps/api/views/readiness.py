@@ -6,7 +6,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.query_params import parse_query
+from apps.api.parsers import parse_query
+from apps.api.serializers import WithClassSerializer
 from apps.configuration.readiness import checklist
 from apps.configuration.readiness.findings import CheckStatus, FixRole
 
@@ -17,8 +18,8 @@ class ReadinessFixSerializer(serializers.Serializer):
     how = serializers.CharField(help_text="A command, or what to put in the policy file.")
 
 
-class ReadinessFindingSerializer(serializers.Serializer):
-    vars()["class"] = serializers.CharField(allow_null=True)  # a keyword in Python
+class ReadinessFindingSerializer(WithClassSerializer):
+    class_ = serializers.CharField(allow_null=True)
     status = serializers.ChoiceField(CheckStatus.values)
     message = serializers.CharField()
     fixes = ReadinessFixSerializer(many=True, help_text="Any one of them will do.")

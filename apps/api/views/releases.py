@@ -1,7 +1,4 @@
-"""Endpoints that compare, canary, promote and roll back releases.
-
-The API cannot add or edit a release, because a browser's path would let the caller run any program.
-"""
+"""Endpoints that compare, canary, promote and roll back releases."""
 
 from typing import Annotated
 
@@ -14,11 +11,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api import problems
-from apps.api.authentication import get_user
-from apps.api.filters import NAME_REGEX
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_confirm, parse_query
-from apps.api.views.base import BaseViewSet, Comment, post_action
+from apps.api.parsers import parse_body, parse_confirm, parse_query
+from apps.api.views.base import NAME_REGEX, BaseViewSet, Comment, get_user, post_action
 from apps.api.views.capacity.measurements import CONFIRM
 from apps.jobspec.base import Model, Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
@@ -74,6 +68,7 @@ class ReleaseFilters(filters.FilterSet):
     state = filters.ChoiceFilter(choices=ReleaseState.choices)
 
 
+# It cannot add or edit a release, because a browser's path would let the caller run any program.
 class ReleaseViewSet(BaseViewSet):
     queryset = Release.objects.all()
     filterset_class = ReleaseFilters

@@ -9,11 +9,9 @@ from rest_framework.generics import get_object_or_404
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
-from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query, require_empty_request
-from apps.api.views.base import BaseViewSet, Comment, post_action
+from apps.api.filters import ClassRegionReleaseFilters
+from apps.api.parsers import parse_body, parse_query, require_empty_request
+from apps.api.views.base import ID_REGEX, BaseViewSet, Comment, get_user, post_action
 from apps.api.views.jobs import DOWNLOAD_RESPONSES
 from apps.api.views.releases import Reasoned
 from apps.jobs.artifacts import downloads

@@ -12,9 +12,9 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
 from apps.api.filters import strict_boolean_filter
 from apps.api.parsers import parse_body
+from apps.api.views.base import get_user
 from apps.core.auth import accounts, tokens
 from apps.core.db.name_lookup import get_by_name
 from apps.core.models import Token
@@ -68,16 +68,12 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet):
     @extend_schema(request=TokenRequest, responses={201: NewTokenSerializer})
     def create(self, request: Request) -> Response:
         """Make a token. It expires no later than the token that asks for it."""
-        body = parse_body(TokenRequest, request)
-        user = get_by_name(User.objects.all(), body.user, "user", field="username") if body.user else get_user(request)
+        caller, body = get_user(request), parse_body(TokenRequest, request)
+        user = get_by_name(User.objects.all(), body.user, "user", field="username") if body.user else caller
         assert isinstance(request.auth, Token)
+        not_after = request.auth.expires_at
         token, secret = tokens.issue(
-            get_user(request),
-            user,
-            days=body.expires_days,
-            permanent=body.permanent,
-            label=body.label,
-            not_after=request.auth.expires_at,
+            caller, user, days=body.expires_days, permanent=body.permanent, label=body.label, not_after=not_after
         )
         warning = None
         if token.expires_at and body.expires_days is None and accounts.is_service_account(user):

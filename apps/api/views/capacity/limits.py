@@ -6,16 +6,14 @@ import django_filters as filters
 from django import forms
 from drf_spectacular.utils import extend_schema
 from pydantic import Field
-from rest_framework import viewsets
+from rest_framework import serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
-from apps.api.filters import ID_REGEX, ClassFilters, ClassRegionReleaseFilters, strict_boolean_filter
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query, require_empty_request
-from apps.api.serializers.fleet import BreachSerializer, ReservationSerializer
-from apps.api.views.base import BaseViewSet, Comment, post_action
+from apps.api.filters import ClassFilters, ClassRegionReleaseFilters, WithClassFilterSet, strict_boolean_filter
+from apps.api.parsers import parse_body, parse_query, require_empty_request
+from apps.api.serializers import WithClassSerializer, related_name_field
+from apps.api.views.base import ID_REGEX, BaseViewSet, Comment, get_user, post_action
 from apps.capacity import schemas
 from apps.capacity.evidence import ReportModel
 from apps.capacity.limits import services as limit_services
@@ -62,10 +60,10 @@ class IdFilter(filters.NumberFilter):
     field_class = forms.IntegerField
 
 
-class LimitRequestFilters(filters.FilterSet):
+class LimitRequestFilters(WithClassFilterSet):
     state = filters.MultipleChoiceFilter(choices=RequestState.choices, distinct=False)
     measurement = IdFilter()
-    vars()["class"] = filters.CharFilter("measurement__workload_class__name")  # a keyword in Python
+    class_ = filters.CharFilter("measurement__workload_class__name")
 
 
 class LimitRequestViewSet(BaseViewSet):
@@ -135,6 +133,15 @@ class LimitViewSet(BaseViewSet):
         return Response(schemas.serialize_limit(self.get_object()))
 
 
+class ReservationSerializer(serializers.ModelSerializer):
+    host = related_name_field("host")
+    release = related_name_field("release")
+
+    class Meta:
+        model = Reservation
+        fields = ["id", "state", "host", "purpose", "release", "created_at", "expected_end_at", "ended_at"]
+
+
 class ReservationFilters(filters.FilterSet):
     state = filters.MultipleChoiceFilter(choices=ReservationState.choices, distinct=False)
     host = filters.CharFilter("host__name")
@@ -147,6 +154,15 @@ class ReservationViewSet(viewsets.ReadOnlyModelViewSet):
     serializer_class = ReservationSerializer
     filterset_class = ReservationFilters
     lookup_value_regex = ID_REGEX
+
+
+class BreachSerializer(WithClassSerializer, serializers.ModelSerializer):
+    class_ = related_name_field("workload_class")
+    host = related_name_field("host")
+
+    class Meta:
+        model = Breach
+        fields = ["id", "host", "action", "is_diverted", "began_at", "short_at", "ended_at", "class_"]
 
 
 class BreachFilters(ClassFilters):

@@ -5,7 +5,6 @@ from typing import Annotated
 import django_filters as filters
 from django.http import HttpResponse, HttpResponseBase
 from django.utils.http import content_disposition_header
-from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from pydantic import Field
 from rest_framework.decorators import action
@@ -14,11 +13,9 @@ from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
 from apps.api import problems
-from apps.api.authentication import get_user
 from apps.api.filters import ClassRegionReleaseFilters
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_confirm, require_empty_request
-from apps.api.views.base import BaseViewSet, post_action
+from apps.api.parsers import parse_body, parse_confirm, require_empty_request
+from apps.api.views.base import BaseViewSet, get_user, post_action
 from apps.capacity import schemas
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.measurement.services import parse_measurement_request
@@ -82,7 +79,7 @@ class MeasurementViewSet(BaseViewSet):
         measurement_services.cancel(get_user(request), measurement := self.get_object())
         return Response(schemas.serialize_measurement(measurement))
 
-    @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): OpenApiTypes.STR})
+    @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): str})
     @action(detail=True, url_path=r"report\.html", filter_backends=[])
     def export(self, request: Request, pk: str) -> HttpResponseBase:
         """Download the report as one HTML file, which loads nothing else."""

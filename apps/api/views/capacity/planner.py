@@ -4,22 +4,20 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import django_filters as filters
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_field
-from pydantic import BaseModel
 from rest_framework import serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from apps.api.authentication import get_user
-from apps.api.filters import ID_REGEX, ClassFilters
-from apps.api.parsers import parse_body
-from apps.api.query_params import REASON, parse_query
-from apps.api.serializers.jobs import WithClassSerializer, related_name_field
+from apps.api.filters import ClassFilters
+from apps.api.parsers import REASON, Body, parse_body, parse_query
+from apps.api.serializers import WithClassSerializer, related_name_field
+from apps.api.views.base import ID_REGEX, get_user
 from apps.capacity.planner import autoscaling, host_removal, peaks, plans
 from apps.capacity.planner.arithmetic import CapacityPlan
 from apps.capacity.planner.peak_forecast import PeakOutlook
@@ -27,10 +25,8 @@ from apps.core.errors import Invalid
 from apps.fleet.models import Host, Peak
 from apps.jobspec.validation import validate_model
 
-M = TypeVar("M", bound=BaseModel)
 
-
-def _parse_numeric_body(model: type[M], request: Request) -> M:
+def _parse_numeric_body(model: type[Body], request: Request) -> Body:
     try:
         return parse_body(model, request)
     except Invalid:
@@ -74,14 +70,15 @@ class HostRemovalView(APIView):
         return Response(host_removal.assess_removal(host.region, [host])[0].model_dump())
 
 
-class PeakSerializer(WithClassSerializer):
+class PeakSerializer(WithClassSerializer, serializers.ModelSerializer):
+    class_ = related_name_field("workload_class")
     region = related_name_field("region")
     lead_time_s = serializers.SerializerMethodField()
     outlook = serializers.SerializerMethodField(allow_null=True, help_text="Null once it has ended.")
 
     class Meta:
         model = Peak
-        fields = ["id", "region", "rate", "warm_from", "starts_at", "ends_at", "lead_time_s", "outlook"]
+        fields = ["id", "region", "rate", "warm_from", "starts_at", "ends_at", "lead_time_s", "outlook", "class_"]
 
     def get_lead_time_s(self, peak: Peak) -> float:
         return (peak.starts_at - peak.warm_from).total_seconds()

@@ -2,19 +2,33 @@
 
 import django_filters as filters
 from drf_spectacular.utils import extend_schema
-from rest_framework import viewsets
+from rest_framework import serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
-from apps.api.filters import ID_REGEX, ClassRegionReleaseFilters, strict_boolean_filter
-from apps.api.parsers import parse_body
-from apps.api.query_params import REASON, parse_query
-from apps.api.serializers.policy import ApprovalSerializer
-from apps.api.views.base import post_action
+from apps.api.filters import ClassRegionReleaseFilters, strict_boolean_filter
+from apps.api.parsers import REASON, parse_body, parse_query
+from apps.api.serializers import WithClassSerializer, related_name_field
+from apps.api.views.base import ID_REGEX, get_user, post_action
 from apps.configuration.entries.kinds.approvals import ApprovalRequest, approve_one
 from apps.policies import profile_approvals
 from apps.policies.models import ProfileApproval
+
+
+class ApprovalSerializer(WithClassSerializer, serializers.ModelSerializer):
+    class_ = related_name_field("workload_class")
+    profile = related_name_field("profile")
+    region = related_name_field("region")
+    release = related_name_field("release")
+    approved_by = serializers.CharField(source="approved_by.username")
+    ended_by = serializers.CharField(source="ended_by.username", allow_null=True)
+
+    class Meta:
+        model = ProfileApproval
+        fields = [
+            *("id", "profile", "region", "release"),
+            *("approved_by", "approved_at", "ended_by", "ended_at", "end_reason", "class_"),
+        ]
 
 
 class ApprovalFilters(ClassRegionReleaseFilters):

@@ -1,17 +1,15 @@
 """The base viewset for policy resources. Their request and response bodies are the entries of a policy file."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from django.db.models import QuerySet
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
-from apps.api.filters import NAME_REGEX
-from apps.api.query_params import REASON, parse_confirm_and_reason, parse_query
-from apps.api.views.base import BaseViewSet, get_by_name_or_404
+from apps.api.parsers import REASON, parse_confirm_and_reason, parse_query
+from apps.api.views.base import NAME_REGEX, BaseViewSet, get_by_name_or_404, get_user
 from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import get_name_field
 from apps.configuration.entries.fields import as_name
@@ -26,11 +24,27 @@ _MAX_BODY_MB = 2
 
 class EntryViewSet(BaseViewSet):
     kind: EntryKind[Any]
+    ordering: list[str]
     lookup_field, lookup_value_regex = "name", NAME_REGEX
 
-    @property
-    def ordering(self) -> list[str]:
-        return [get_name_field(self.kind.model)]
+    def __init_subclass__(cls, key: str, response_schema: Any = None) -> None:
+        """Set the entry kind with this key, and its OpenAPI schema. Responses are entries by default."""
+        cls.kind = ENTRY_KINDS[key]
+        cls.ordering = [get_name_field(cls.kind.model)]
+        entry: Any = cls.kind.entry
+        response_schema = response_schema or entry
+        extend_schema_view(
+            list=extend_schema(responses=response_schema),
+            retrieve=extend_schema(responses=response_schema),
+            create=extend_schema(request=entry, responses={201: response_schema}, parameters=[CONFIRM, REASON]),
+            partial_update=extend_schema(
+                request=entry,
+                responses=response_schema,
+                parameters=[CONFIRM, REASON],
+                description="A field left out keeps its value, `name` too. A null puts it back to its default.",
+            ),
+            destroy=extend_schema(responses={204: None}, parameters=[REASON]),
+        )(cls)
 
     def get_queryset(self) -> QuerySet[Any]:
         return self.kind.get_queryset()
@@ -66,31 +80,3 @@ class EntryViewSet(BaseViewSet):
             raise TooLarge(f"An entry is past the limit of {_MAX_BODY_MB} MB.")
         saved = write(get_user(request), *row, self.parse_entry(request, *row), confirmed=confirmed, reason=reason)
         return Response(self.serialize(saved), status=status)
-
-
-View = TypeVar("View", bound=type[EntryViewSet])
-
-
-def entry_viewset(key: str, response_schema: Any = None) -> Callable[[View], View]:
-    """Return a decorator that sets a viewset's entry kind and OpenAPI schema. Responses are entries by default."""
-    entry: Any = ENTRY_KINDS[key].entry
-    response_schema = response_schema or entry
-    describe = extend_schema_view(
-        list=extend_schema(responses=response_schema),
-        retrieve=extend_schema(responses=response_schema),
-        create=extend_schema(request=entry, responses={201: response_schema}, parameters=[CONFIRM, REASON]),
-        partial_update=extend_schema(
-            request=entry,
-            responses=response_schema,
-            parameters=[CONFIRM, REASON],
-            description="A field left out keeps its value, `name` too. A null puts it back to its default.",
-        ),
-        destroy=extend_schema(responses={204: None}, parameters=[REASON]),
-    )
-
-    def bind(view: View) -> View:
-        view.kind = ENTRY_KINDS[key]
-        describe(view)
-        return view
-
-    return bind

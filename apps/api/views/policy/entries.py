@@ -1,22 +1,21 @@
-"""Endpoints for regions, routes, isolation policies, profiles, classes, provider groups and users."""
+"""Endpoints for regions, routes, isolation policies, profiles, classes, recurring jobs, provider groups and users."""
 
 from typing import Any, Literal
 
 from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
+from apps.api.filters import ClassFilters
 from apps.api.pagination import ListPagination
-from apps.api.parsers import parse_body
-from apps.api.query_params import REASON, parse_query
-from apps.api.serializers.policy import RouteStatsSerializer
-from apps.api.views.base import post_action
+from apps.api.parsers import REASON, parse_body, parse_query
+from apps.api.views.base import get_user, post_action
 from apps.api.views.capacity.limits import Lowered, Lowering
 from apps.api.views.controls import control_action
 from apps.api.views.events import EventSerializer
-from apps.api.views.policy.base import EntryViewSet, entry_viewset
+from apps.api.views.policy.base import EntryViewSet
 from apps.capacity import schemas as capacity_schemas
 from apps.capacity.limits import services as limit_services
 from apps.configuration.entries.kinds.class_schema import ClassEntry
@@ -24,20 +23,33 @@ from apps.configuration.entries.kinds.users import UserEntry
 from apps.core.auth import accounts
 from apps.core.errors import Invalid
 from apps.core.states import Mode
-from apps.jobs import route_stats
+from apps.jobs import recurring, route_stats
 from apps.jobs.controls import Control
 from apps.jobspec.base import Model
 from apps.policies import audit, grants
 from apps.policies.models import WorkloadClass
 
 
-@entry_viewset("regions")
-class RegionViewSet(EntryViewSet):
+class RegionViewSet(EntryViewSet, key="regions"):
     """The places where hosts run."""
 
 
-@entry_viewset("routes")
-class RouteViewSet(EntryViewSet):
+class WindowSerializer(serializers.Serializer):
+    attempts = serializers.IntegerField(help_text="Those that started within the window and have ended.")
+    succeeded = serializers.IntegerField()
+    errors = serializers.DictField(child=serializers.IntegerField(), help_text="By kind.")  # type: ignore[assignment]
+    connections = serializers.IntegerField()
+    connections_failed = serializers.IntegerField()
+    connections_denied = serializers.IntegerField()
+    mean_connect_ms = serializers.FloatField(allow_null=True)
+
+
+class RouteStatsSerializer(serializers.Serializer):
+    hour = WindowSerializer()
+    day = WindowSerializer()
+
+
+class RouteViewSet(EntryViewSet, key="routes"):
     """The regions' ways out."""
 
     @extend_schema(responses=RouteStatsSerializer)
@@ -47,13 +59,11 @@ class RouteViewSet(EntryViewSet):
         return Response(RouteStatsSerializer(route_stats.get_by_window(self.get_object())).data)
 
 
-@entry_viewset("isolation_policies")
-class IsolationPolicyViewSet(EntryViewSet):
+class IsolationPolicyViewSet(EntryViewSet, key="isolation_policies"):
     """What the jobs of a class may share."""
 
 
-@entry_viewset("profiles")
-class ProfileViewSet(EntryViewSet):
+class ProfileViewSet(EntryViewSet, key="profiles"):
     """What a page sees of the device."""
 
 
@@ -64,8 +74,7 @@ class ClassWithMode(ClassEntry):
     """It is not policy: only `pause`, `drain` and `resume` change it."""
 
 
-@entry_viewset("classes", ClassWithMode)
-class ClassViewSet(EntryViewSet):
+class ClassViewSet(EntryViewSet, key="classes", response_schema=ClassWithMode):
     """Workload classes."""
 
     pause = control_action(WorkloadClass, Control.PAUSE, ClassWithMode)
@@ -98,6 +107,35 @@ class ClassViewSet(EntryViewSet):
         return pages.get_paginated_response(EventSerializer(page, many=True).data)
 
 
+class FiringOutcomeSerializer(serializers.Serializer):
+    identity = serializers.CharField(allow_null=True)
+    outcome = serializers.ChoiceField([recurring.QUEUED, recurring.SKIPPED, recurring.REFUSED])
+    job = serializers.UUIDField(allow_null=True, help_text="The job that was queued, or the one that was still open.")
+    code = serializers.CharField(allow_null=True, help_text="Why it was refused.")
+    message = serializers.CharField(allow_null=True, help_text="Only for the class's owner and admins.")
+
+
+class RecurringJobStatusSerializer(serializers.Serializer):
+    next_at = serializers.DateTimeField(allow_null=True)
+    last_at = serializers.DateTimeField(allow_null=True)
+    last_outcomes = FiringOutcomeSerializer(many=True)
+
+
+class RecurringJobViewSet(EntryViewSet, key="recurring_jobs"):
+    """Jobs that are submitted on a schedule."""
+
+    filterset_class = ClassFilters
+
+    @extend_schema(responses=RecurringJobStatusSerializer)
+    @action(detail=True)
+    def status(self, request: Request, name: str) -> Response:
+        """When it fires next, and what its last firing did."""
+        row = self.get_object()
+        times = {"next_at": row.next_at, "last_at": row.last_at}
+        outcomes = recurring.get_last_outcomes(get_user(request), row)
+        return Response(RecurringJobStatusSerializer(times | {"last_outcomes": outcomes}).data)
+
+
 class FromGroups(Model):
     roles: list[str]
     submits_to: list[str]
@@ -108,13 +146,11 @@ class UserState(UserEntry):
     """What a person from the provider holds. It is not a part of the entry."""
 
 
-@entry_viewset("provider_groups")
-class ProviderGroupViewSet(EntryViewSet):
+class ProviderGroupViewSet(EntryViewSet, key="provider_groups"):
     """The roles that groups at the sign-on provider give. A change reaches their people at once."""
 
 
-@entry_viewset("users", UserState)
-class UserViewSet(EntryViewSet):
+class UserViewSet(EntryViewSet, key="users", response_schema=UserState):
     """People and programs, with their roles. They are disabled, never deleted."""
 
     http_method_names = ["get", "head", "post", "patch"]

@@ -2,23 +2,74 @@
 
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from apps.api.authentication import get_user
 from apps.api.filters import ClassFilters
-from apps.api.parsers import parse_body
-from apps.api.query_params import parse_query, require_empty_request
-from apps.api.serializers.policy import IdentityStatusSerializer, ImportedSerializer
-from apps.api.views.base import post_action
-from apps.api.views.policy.base import EntryViewSet, entry_viewset
+from apps.api.parsers import parse_body, parse_query, require_empty_request
+from apps.api.serializers import related_name_field
+from apps.api.views.base import get_user, post_action
+from apps.api.views.policy.base import EntryViewSet
 from apps.configuration import identity_status
 from apps.identities import credentials
+from apps.identities.models import Secret, StoredSession
 from apps.jobspec.base import Model
 
 _PROFILE_AND_REGION = [OpenApiParameter("profile", str), OpenApiParameter("region", str)]
 _KEY = OpenApiParameter("key", str, OpenApiParameter.PATH)
+
+
+class SessionSerializer(serializers.ModelSerializer):
+    profile = related_name_field("profile")
+    region = related_name_field("region")
+
+    class Meta:
+        model = StoredSession
+        fields = ["profile", "region", "state", "saved_at"]
+
+
+class SecretSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Secret
+        fields = ["key", "set_at"]
+
+
+class HolderSerializer(serializers.Serializer):
+    job = serializers.UUIDField(source="job_id")
+    host = related_name_field("group.host")
+    since = serializers.DateTimeField(source="attempt.started_at")
+
+
+class TimesSerializer(serializers.Serializer):
+    median_ms = serializers.FloatField()
+    max_ms = serializers.FloatField()
+
+
+class IdentityStatusSerializer(serializers.Serializer):
+    sessions = SessionSerializer(many=True)
+    secrets = SecretSerializer(many=True)
+    needs_login = serializers.BooleanField(help_text="A login has failed, and its jobs fail as `login_required`.")
+    overruns = serializers.IntegerField(help_text="Jobs stopped or fenced while they held it.")
+    holder = HolderSerializer(allow_null=True)
+    waiting_jobs = serializers.IntegerField()
+    recent_attempts = serializers.IntegerField(help_text="How many `wait` and `hold` are taken over.")
+    wait = TimesSerializer(allow_null=True)
+    hold = TimesSerializer(allow_null=True)
+
+
+class DroppedSerializer(serializers.Serializer):
+    name = serializers.CharField()
+    reason = serializers.CharField()
+
+
+class ImportedSerializer(serializers.Serializer):
+    profile = serializers.CharField()
+    region = serializers.CharField()
+    cookies = serializers.IntegerField()
+    origins = serializers.IntegerField(help_text="Those with storage.")
+    dropped = DroppedSerializer(many=True, help_text="What a browser would not keep.")
 
 
 class SecretValue(Model):
@@ -26,8 +77,7 @@ class SecretValue(Model):
     """It can be replaced, but never read back."""
 
 
-@entry_viewset("identities")
-class IdentityViewSet(EntryViewSet):
+class IdentityViewSet(EntryViewSet, key="identities"):
     """Authorised accounts."""
 
     filterset_class = ClassFilters
@@ -39,7 +89,7 @@ class IdentityViewSet(EntryViewSet):
         return Response(IdentityStatusSerializer(identity_status.get_status(self.get_object())).data)
 
     @extend_schema(
-        request={"application/json": OpenApiTypes.ANY, "text/plain": OpenApiTypes.STR},
+        request={"application/json": OpenApiTypes.ANY, "text/plain": str},
         responses=ImportedSerializer,
         parameters=_PROFILE_AND_REGION,
     )

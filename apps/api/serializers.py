@@ -1,4 +1,4 @@
-"""Serializers for jobs, with their attempts and artifacts."""
+"""The serializers that several views share: those of jobs, and a base class. The others are beside their views."""
 
 import threading
 from typing import Any
@@ -19,10 +19,10 @@ def related_name_field(relation: str, **options: Any) -> serializers.CharField:
     return serializers.CharField(source=f"{relation}.name", read_only=True, **options)
 
 
-# Adds the field `class`, which is a keyword in Python. A docstring here would be inherited in the OpenAPI schema.
-class WithClassSerializer(serializers.ModelSerializer):
+# Renames the field `class_` to `class`, a keyword in Python. A docstring would be inherited in the OpenAPI schema.
+class WithClassSerializer(serializers.Serializer):
     def get_fields(self) -> dict[str, serializers.Field]:
-        return super().get_fields() | {"class": related_name_field("workload_class")}
+        return {name.removesuffix("_"): field for name, field in super().get_fields().items()}
 
 
 class ErrorSerializer(serializers.Serializer):
@@ -70,9 +70,10 @@ class _JobListSerializer(serializers.ListSerializer):
         return super().to_representation(data)
 
 
-class JobSummarySerializer(serializers.ModelSerializer):
+class JobSummarySerializer(WithClassSerializer, serializers.ModelSerializer):
     """Without the result, which may be megabytes."""
 
+    class_ = related_name_field("workload_class")
     region = related_name_field("region")
     profile = related_name_field("profile")
     identity = related_name_field("identity", allow_null=True)
@@ -91,9 +92,8 @@ class JobSummarySerializer(serializers.ModelSerializer):
         model = Job
         list_serializer_class = _JobListSerializer
         fields = [
-            *("id", "state", "waiting_for", "region", "profile", "identity", "submitter"),
-            *("recurring_job", "retry_of", "retried_as"),
-            *("created_at", "finished_at", "cancel_requested", "error", "warnings"),
+            *("id", "class_", "state", "waiting_for", "region", "profile", "identity", "submitter", "recurring_job"),
+            *("retry_of", "retried_as", "created_at", "finished_at", "cancel_requested", "error", "warnings"),
             *("artifacts", "artifacts_removed", "attempts"),
         ]
 
@@ -105,10 +105,6 @@ class JobSummarySerializer(serializers.ModelSerializer):
         retry = Subquery(Job.objects.filter(retry_of=OuterRef("pk")).values("pk"))
         jobs = Job.objects.select_related(*related).defer("result", *large_columns).annotate(retried_as=retry)
         return jobs.prefetch_related(attempts, Prefetch("artifacts", to_attr="all_artifacts"))
-
-    def get_fields(self) -> dict[str, serializers.Field]:
-        fields = super().get_fields()
-        return {"id": fields.pop("id"), "class": related_name_field("workload_class"), **fields}
 
     @extend_schema_field(serializers.ChoiceField(wait_reasons.WaitingFor.choices, allow_null=True))
     def get_waiting_for(self, job: Job) -> str | None:

@@ -1,1 +1,0 @@
-"""DRF serializers that several views share."""
