@@ -13,8 +13,7 @@ from django.db.models.functions import Now
 from apps.core.db import clock
 from apps.core.errors import Conflict
 from apps.core.models import BucketCleanup
-from apps.core.storage import buckets
-from apps.core.storage import marker as storage_marker
+from apps.core.storage import buckets, marker
 from apps.core.storage.buckets import FILE_KEY, PermissionMissing
 from apps.core.storage.errors import StorageUnavailable
 from apps.jobs.models import Artifact
@@ -47,10 +46,6 @@ def _continue_on_error(name: str, progress: BucketCleanup) -> Iterator[None]:
         logger.warning("Bucket cleanup skipped %s until its next run. %s", name, str(error))
 
 
-def _rewrite_marker(bucket: "BucketStorage", progress: BucketCleanup) -> None:
-    storage_marker.rewrite()
-
-
 def _abort_uploads(bucket: "BucketStorage", progress: BucketCleanup) -> None:
     for name, upload_id in bucket.list_uploads_started_before(clock.now() - STALE_UPLOAD_AGE):
         if FILE_KEY.fullmatch(name):  # another program, or a system with a longer prefix, may upload here too
@@ -63,12 +58,12 @@ def _delete_versions(bucket: "BucketStorage", progress: BucketCleanup) -> None:
     try:
         names, cursor = bucket.list_names_with_old_versions(after=progress.cursor)
     except StorageUnavailable:
-        if bucket.has_version_id(storage_marker.NAME):
+        if bucket.has_version_id(marker.NAME):
             raise
         progress.cursor = ""
         return  # a bucket without versioning needs neither the permission nor a server that implements the request
     for name in names:
-        if name == storage_marker.NAME or _is_deleted_file(name):
+        if name == marker.NAME or _is_deleted_file(name):
             with _continue_on_error(name, progress):
                 bucket.delete_old_versions(name)
         if time.monotonic() > deadline:
@@ -86,7 +81,8 @@ def _is_deleted_file(name: str) -> bool:
 
 
 _TASKS: dict[str, tuple[Task, timedelta]] = {
-    "marker": (_rewrite_marker, timedelta(hours=6)),  # a lifecycle rule expires nothing that is under a day old
+    # A lifecycle rule expires nothing that is under a day old.
+    "marker": (lambda bucket, progress: marker.rewrite(), timedelta(hours=6)),
     "uploads": (_abort_uploads, timedelta(days=1)),
     "versions": (_delete_versions, timedelta(days=1)),
 }
@@ -105,7 +101,7 @@ def run_due() -> bool:
     for name, (task, interval) in _TASKS.items():
         if BucketCleanup.objects.filter(task=name, due_at__lte=Now()).update(due_at=Now() + _CLAIM_TIMEOUT):
             try:
-                storage_marker.verify(may_be_first=False)  # nothing is removed from another system's bucket
+                marker.verify(may_be_first=False)  # nothing is removed from another system's bucket
                 more |= _run_task(bucket, BucketCleanup.objects.get(task=name), task, interval)
             except (Conflict, StorageUnavailable) as error:
                 logger.warning("The bucket cleanup task `%s` failed, and will be retried. %s", name, str(error))

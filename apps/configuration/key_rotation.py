@@ -53,13 +53,11 @@ def require_admin(actor: User) -> None:
 
 
 def reencrypt_all(actor: User) -> RotationResult:
-    """Re-encrypt everything. Call it once the new key is first. If it is interrupted, every value stays readable.
-
-    Writers encrypt under the same locks, so one that still has the old key commits before its value is read here.
-    """
+    """Re-encrypt everything. Call it once the new key is first. If it is interrupted, every value stays readable."""
     require_admin(actor)
     encryption_keys.begin_rotation()
     result = RotationResult()
+    # Writers encrypt under the same locks, so one that still has the old key commits before its value is read here.
     with transaction.atomic():
         advisory_locks.acquire("policy")
         for rows, column, description in _POLICY_COLUMNS:

@@ -1,7 +1,4 @@
-"""The SQL of backups and restores that the ORM cannot express: catalogs, COPY, DDL and session settings.
-
-Each `{}` is filled with identifiers by `compose`.
-"""
+"""The SQL of backups and restores that the ORM cannot express: catalogs, COPY, DDL and session settings."""
 
 from collections.abc import Iterable
 
@@ -35,6 +32,7 @@ FOREIGN_KEY_STATEMENTS = """
         format('ALTER TABLE %%s ADD CONSTRAINT %%I %%s', conrelid::regclass, conname, pg_get_constraintdef(oid))
     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 AND conrelid = quote_ident(%s)::regclass
 """
+PING = "SELECT"
 COPY_OUT = "COPY (SELECT {} FROM {}) TO STDOUT"
 COPY_IN = "COPY {} ({}) FROM STDIN"
 TRUNCATE = "TRUNCATE {}"
@@ -59,6 +57,7 @@ SCHEMA_OBJECTS = """
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (own.classid, own.objid, 'e'))
     ORDER BY object.identity
 """
+DROP_OBJECT = "DROP {type} IF EXISTS {identity} CASCADE"  # filled with a row of SCHEMA_OBJECTS
 
 
 def compose(template: str, *name_lists: Iterable[str]) -> Composed:

@@ -12,10 +12,8 @@ M = TypeVar("M", bound=Model)
 
 
 def compute_ciphertexts(rows: QuerySet[M], column: str, place: str = "") -> tuple[dict[Any, bytes], list[M]]:
-    """Return the column's re-encrypted values by primary key, and the rows that no key decrypts. Nothing is saved.
-
-    The values are bound to `place`, or else to the place of an EncryptedJSONField, or else to each row's `seal_place`.
-    """
+    """Return the column's re-encrypted values by primary key, and the rows that no key decrypts. Nothing is saved."""
+    # The values are bound to `place`, or else to an EncryptedJSONField's place, or else to each row's `seal_place`.
     place = place or getattr(rows.model._meta.get_field(column), "place", "")
     ciphertexts, undecryptable = {}, []
     # The cast returns the stored bytes, which an EncryptedJSONField would decrypt.

@@ -1,7 +1,4 @@
-"""Validate cookies by Chromium's rules.
-
-Chromium drops some invalid cookies silently, and others stop the whole context from opening.
-"""
+"""Validate cookies by Chromium's rules. It drops some invalid ones silently, and others stop a context opening."""
 
 import re
 from dataclasses import dataclass

@@ -56,7 +56,8 @@ def import_session(
     if len(data) > MAX_SESSION_BYTES:
         raise TooLarge(f"The session is past the limit of {MAX_SESSION_BYTES // MB} MB.")
     parsed = importers.parse_session(data)
-    if not (parsed.state["cookies"] or parsed.state["origins"]):
+    cookies, origins = parsed.state["cookies"], parsed.state["origins"]
+    if not (cookies or origins):
         reasons = "".join(f" {dropped.name!r}: {dropped.reason}" for dropped in parsed.dropped[:20])
         raise Invalid(f"The file has no cookie or storage that a browser would keep, so nothing was replaced.{reasons}")
     workload_class = _lock_identity(actor, identity).workload_class
@@ -66,9 +67,7 @@ def import_session(
     if in_region not in regions:
         raise Invalid(f"The class {workload_class} has no route in the region {in_region}.", "region")
     sessions.replace(sessions.SessionKey(identity.pk, as_profile.pk, in_region.pk), parsed.state)
-    result = ImportResult(
-        as_profile.name, in_region.name, len(parsed.state["cookies"]), len(parsed.state["origins"]), parsed.dropped
-    )
+    result = ImportResult(as_profile.name, in_region.name, len(cookies), len(origins), parsed.dropped)
     audit.log("identity.session_imported", identity, actor, **asdict(result) | {"dropped": len(result.dropped)})
     _allow_login(actor, identity)
     return result

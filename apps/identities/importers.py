@@ -1,7 +1,4 @@
-"""Parse a saved session: Playwright's storage state, a cookie extension's JSON, or cookies.txt.
-
-The file is a credential, so errors and reports never quote a value from it.
-"""
+"""Parse Playwright's storage state, an extension's JSON or cookies.txt. Values are secret, so no error quotes one."""
 
 import json
 import math
@@ -117,18 +114,9 @@ def _parse_cookies_txt(text: str) -> _StorageState:
                 "between them: domain, TRUE or FALSE, path, TRUE or FALSE, expiry, name and value."
             )
         domain, subdomains, path, secure, expires, name, value = columns
-        cookies.append(
-            {
-                "name": name,
-                "value": value,
-                "domain": domain,
-                "hostOnly": not _FLAGS[subdomains.upper()],
-                "path": path,
-                "secure": _FLAGS[secure.upper()],
-                "httpOnly": line.startswith(_HTTP_ONLY),
-                "expires": expires,
-            }
-        )
+        cookie = {"name": name, "value": value, "domain": domain, "path": path, "expires": expires}
+        flags = {"hostOnly": not _FLAGS[subdomains.upper()], "secure": _FLAGS[secure.upper()]}
+        cookies.append({**cookie, **flags, "httpOnly": line.startswith(_HTTP_ONLY)})
     if not cookies:
         raise Invalid(f"The file holds no cookies. It must be {_FORMATS}.")
     return _StorageState(cookies=cookies)
@@ -167,9 +155,8 @@ def _filter_origins(origins: list[_OriginStorage], dropped: list[DroppedItem]) -
         try:
             origin = get_origin(storage.origin)
         except ValueError:
-            dropped.append(
-                DroppedItem(_safe_label(storage.origin, f"origin {number}"), "It is not an http or https origin.")
-            )
+            label = _safe_label(storage.origin, f"origin {number}")
+            dropped.append(DroppedItem(label, "It is not an http or https origin."))
         else:
             if storage.opfs:
                 dropped.append(DroppedItem(origin, "Its files (`opfs`) are not part of a session."))

@@ -55,9 +55,8 @@ class _Index(_WithKeyPath):
 
     def get_keys(self, value: Any) -> set[Hashable]:
         resolved = _resolve_key_path(value, self.path or "")
-        return {
-            _to_key(item) for item in (resolved if self.multi_entry and isinstance(resolved, list) else [resolved])
-        } - {None}
+        items = resolved if self.multi_entry and isinstance(resolved, list) else [resolved]
+        return set(map(_to_key, items)) - {None}
 
 
 class _ObjectStore(_WithKeyPath):

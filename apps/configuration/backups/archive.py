@@ -1,16 +1,12 @@
-"""The backup file format: two plain-text lines, then encrypted frames.
+"""The backup file format: two plain-text lines, then encrypted frames. Every released format must stay readable."""
 
-Every later version of Loadline must be able to read what a released version wrote.
-"""
-
-import dataclasses
 import hashlib
 import itertools
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import IO, Any, Self
 
@@ -28,7 +24,7 @@ FORMAT = 1
 CHUNK_BYTES = 2**20
 _MAX_FRAME_BYTES = 2 * CHUNK_BYTES
 _MAX_HEADER_BYTES = 2**16
-_FRAME_TYPES = {"entry": b"E", "data": b"D", "end": b"Z"}
+_ENTRY_FRAME, _DATA_FRAME, _END_FRAME = b"E", b"D", b"Z"
 
 
 class BackupDamaged(Invalid):
@@ -63,7 +59,7 @@ class SystemKeys:
     """Newest first."""
 
     def encrypt(self, passphrase: str) -> EncryptedKeys:
-        return EncryptedKeys.encrypt(json.dumps(dataclasses.asdict(self)).encode(), passphrase)
+        return EncryptedKeys.encrypt(json.dumps(asdict(self)).encode(), passphrase)
 
     @classmethod
     def decrypt(cls, encrypted: EncryptedKeys, passphrase: str) -> Self:
@@ -128,17 +124,17 @@ class ArchiveWriter:
         self.bytes = len(head)
 
     def add(self, entry_type: EntryType, name: str, content: Iterable[bytes], **metadata: Any) -> None:
-        self._write_frame("entry", json.dumps({"part": entry_type.value, "name": name, **metadata}).encode())
+        self._write_frame(_ENTRY_FRAME, json.dumps({"part": entry_type.value, "name": name, **metadata}).encode())
         for data in content:
             for offset in range(0, len(data), CHUNK_BYTES):
-                self._write_frame("data", data[offset : offset + CHUNK_BYTES])
+                self._write_frame(_DATA_FRAME, data[offset : offset + CHUNK_BYTES])
 
     def finish(self) -> None:
-        self._write_frame("end", b"")
+        self._write_frame(_END_FRAME, b"")
         self._out.flush()
 
-    def _write_frame(self, kind: str, payload: bytes) -> None:
-        encrypted = self._cipher.encrypt(next(self._numbers).to_bytes(12), _FRAME_TYPES[kind] + payload, None)
+    def _write_frame(self, frame_type: bytes, payload: bytes) -> None:
+        encrypted = self._cipher.encrypt(next(self._numbers).to_bytes(12), frame_type + payload, None)
         self._out.write(len(encrypted).to_bytes(4) + encrypted)
         self.bytes += 4 + len(encrypted)
 
@@ -160,10 +156,8 @@ def read_header(source: IO[bytes]) -> tuple[BackupHeader, bytes]:
             f"This is not a backup that `loadline backup` wrote{'' if first else ': it is empty'}. "
             "If it has been compressed or encoded since, undo that first."
         )
-    if int(match[1]) > FORMAT:
-        raise BackupTooNew(
-            f"The backup has format {int(match[1])}, and this Loadline reads up to {FORMAT}. Upgrade Loadline."
-        )
+    if (number := int(match[1])) > FORMAT:
+        raise BackupTooNew(f"The backup has format {number}, and this Loadline reads up to {FORMAT}. Upgrade Loadline.")
     second = source.readline(_MAX_HEADER_BYTES)
     try:
         return BackupHeader.model_validate_json(second), first + second
@@ -183,7 +177,7 @@ class ArchiveReader:
         self._read_frame()
 
     def entries(self) -> Iterator[ArchiveEntry]:
-        while self._frame_type == _FRAME_TYPES["entry"]:
+        while self._frame_type == _ENTRY_FRAME:
             metadata = json.loads(self._payload)
             self._read_frame()
             try:
@@ -193,13 +187,13 @@ class ArchiveReader:
                     "The backup holds something that this Loadline does not know. Upgrade Loadline."
                 ) from None
             yield ArchiveEntry(entry_type, validate_entry_name(metadata.pop("name")), metadata, self._iter_content())
-            while self._frame_type == _FRAME_TYPES["data"]:
+            while self._frame_type == _DATA_FRAME:
                 self._read_frame()
-        if self._frame_type != _FRAME_TYPES["end"] or self._source.read(1):
+        if self._frame_type != _END_FRAME or self._source.read(1):
             raise BackupDamaged("something follows its end")
 
     def _iter_content(self) -> Iterator[bytes]:
-        while self._frame_type == _FRAME_TYPES["data"]:
+        while self._frame_type == _DATA_FRAME:
             payload = self._payload
             self._read_frame()
             yield payload

@@ -61,19 +61,13 @@ def install(entries: Iterable[ArchiveEntry]) -> None:
 
 
 def _install_build(entries: Iterable[ArchiveEntry]) -> None:
-    executables = []
-
-    def record_executable(entry: ArchiveEntry) -> ArchiveEntry:
-        if entry.metadata.get("is_program"):
-            executables.append(entry.name)
-        return entry
-
     discard_staged()
-    folders.unpack(map(record_executable, entries), _staging_folder())
+    unpacked = folders.unpack(entries, _staging_folder())
+    programs = [entry.name for entry in unpacked if entry.metadata.get("is_program")]
     try:
         # Copy first, so that a failure raises. Otherwise the build could be registered in the staging folder.
         program_copies.ensure_copy(_staging_folder())
-        browser_builds.store_build(_staging_folder() / executables[0])
+        browser_builds.store_build(_staging_folder() / programs[0])
     except browser_builds.BrowserMissing as error:
         logger.warning("A browser build in the backup cannot run on this machine. %s", error)
     discard_staged()

@@ -14,13 +14,11 @@ from pydantic import BaseModel
 from apps.configuration import sql
 from apps.configuration.backups import browser_builds, history, python_functions, stored_files, tables
 from apps.configuration.backups.archive import ArchiveWriter, BackupHeader, EntryType, read_chunks, validate_entry_name
-from apps.configuration.backups.history import KeySource
 from apps.core.db import clock, connections
 from apps.core.events import event_log
 from apps.core.models import Installation
 from apps.core.rendering.formats import pluralize
-from apps.core.storage import backup_lock
-from apps.core.storage import marker as storage_marker
+from apps.core.storage import backup_lock, marker
 from apps.fleet import encryption_keys
 from apps.policies import permissions
 from apps.rollouts.releases import local_builds
@@ -36,7 +34,7 @@ class Manifest(BaseModel):
 @dataclass
 class BackupResult:
     header: BackupHeader
-    key_source: KeySource
+    key_source: history.KeySource
     key_fingerprints: list[str]
     keys_confirmed: bool
     rows: int = 0
@@ -69,7 +67,7 @@ def write(
 ) -> BackupResult:
     require_admin(actor)
     # With the wrong storage, every file would seem to be missing.
-    storage_marker.verify(may_be_first=settings.ONE_MACHINE)
+    marker.verify(may_be_first=settings.ONE_MACHINE)
     with connections.no_query_timeout(), contextlib.ExitStack() as stack:
         tables.configure_session()
         stack.enter_context(backup_lock.block_deletions())
@@ -94,7 +92,7 @@ def write(
             with copy:
                 writer.add(EntryType.FILE, validate_entry_name(key), read_chunks(copy))
             result.files += 1
-        sql.run("SELECT")  # fails if the connection was lost, and with it the lock that stops retention
+        sql.run(sql.PING)  # fails if the connection was lost, and with it the lock that stops retention
     result.functions = python_functions.add_to_archive(writer)
     result.releases = browser_builds.add_to_archive(writer, releases if with_browsers else [])
     result.releases_left_out = [release.name for release in releases if release.name not in result.releases]
@@ -115,7 +113,7 @@ def _start_archive(out: IO[bytes], locations: list[str], passphrase: str | None)
         keys_were_in=locations,
         encrypted_keys=None if passphrase is None else system_keys.encrypt(passphrase),
     )
-    key_source = KeySource.PASSPHRASE if header.encrypted_keys else history.get_current_key_source()
+    key_source = history.KeySource.PASSPHRASE if header.encrypted_keys else history.get_current_key_source()
     fingerprints = history.get_fingerprints(system_keys)
     result = BackupResult(header, key_source, fingerprints, history.are_confirmed(fingerprints))
     return ArchiveWriter(out, header, system_keys), result

@@ -15,11 +15,11 @@ def add_file(writer: ArchiveWriter, entry_type: EntryType, name: str, path: Path
         writer.add(entry_type, validate_entry_name(name), read_chunks(file), executable=executable, **metadata)
 
 
-def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> int:
-    """Write the entries into a new, private folder, and return their number."""
-    count, links = 0, {}
+def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> list[ArchiveEntry]:
+    """Write the entries into a new, private folder, and return them for their names and metadata."""
+    unpacked, links = [], {}
     for entry in entries:
-        count += 1
+        unpacked.append(entry)
         path = folder / entry.name
         folder.mkdir(0o700, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,4 +36,4 @@ def unpack(entries: Iterable[ArchiveEntry], folder: Path) -> int:
     for path in links:
         if not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
             raise Invalid(f"A backup cannot hold {path.name!r}, a link that leaves its folder.")
-    return count
+    return unpacked

@@ -18,8 +18,7 @@ from apps.fleet import hosts
 from apps.fleet.models import Group, GroupState, Host
 from apps.jobs import recurring, retention
 from apps.jobs.admission import parsing as job_parsing
-from apps.jobs.lifecycle import attempt_finish
-from apps.jobs.lifecycle import transitions as job_transitions
+from apps.jobs.lifecycle import attempt_finish, transitions
 from apps.jobs.models import Job, JobState, RecurringJob
 from apps.jobs.trials import reservations
 from apps.notifications.models import Reason, Subscription
@@ -62,7 +61,7 @@ def clean_up(actor: User, *, takes_over: bool) -> CleanupResult:
     unknown_before = unknown.count()
     _stop_old_fleet()
     for job_id in queued.exclude(trial_host=None).values_list("pk", flat=True):
-        job_transitions.request_cancellation(job_id)
+        transitions.request_cancellation(job_id)
     while retention.discard_trials():
         pass
     # In a copy, create the pending deliveries before they are given up, so that they can be resent later.
@@ -87,7 +86,7 @@ def _fail_queued_jobs(jobs: QuerySet[Job], failure: Failure) -> int:
     while job_ids := list(itertools.islice(remaining_ids, _BATCH_SIZE)):
         with transaction.atomic():
             for job in Job.objects.filter(pk__in=job_ids):
-                job_transitions.fail_queued(job, failure)
+                transitions.fail_queued(job, failure)
         count += len(job_ids)
     return count
 

@@ -34,7 +34,7 @@ def _staging_folder() -> Path:
 
 
 def stage(entries: Iterable[ArchiveEntry]) -> int:
-    return folders.unpack(entries, _staging_folder())
+    return len(folders.unpack(entries, _staging_folder()))
 
 
 def install_staged() -> Path | None:

@@ -72,10 +72,7 @@ def restore(
     report_progress: Callable[[str], None],
     save_keys: Callable[[], list[Path]],
 ) -> RestoreResult:
-    """Restore the backup, or undo everything on failure.
-
-    The caller holds the schema lock. `save_keys` returns the files that it creates.
-    """
+    """Restore the backup, or undo it on failure. Hold the schema lock. `save_keys` returns the files it creates."""
     with connections.no_query_timeout():
         tables.configure_session()
         restore_journal.undo()

@@ -68,4 +68,4 @@ def undo() -> None:
     with transaction.atomic():
         for kind, name in sql.run(sql.SCHEMA_OBJECTS):
             if f"{kind} {name}" not in existing:
-                sql.run(f"DROP {kind} IF EXISTS {name} CASCADE")
+                sql.run(sql.DROP_OBJECT.format(type=kind, identity=name))

@@ -33,11 +33,9 @@ R = TypeVar("R")
 
 
 def list_keys() -> Generator[str, None, None]:
-    """Return the keys of all files. Call it inside the snapshot.
-
-    The cursor is WITH HOLD, so the snapshot can end before the files are copied, and does not block vacuum.
-    """
+    """Return the keys of all files. Call it inside the snapshot."""
     first, *others = (queryset.order_by() for queryset in KEY_QUERYSETS)
+    # WITH HOLD lets the snapshot end before the files are copied, so that it does not block vacuum.
     cursor = connection.connection.cursor("backup_files", withhold=True, scrollable=False)
     cursor.itersize = 2000
     cursor.execute(*first.union(*others, all=True).query.sql_with_params())

@@ -113,11 +113,9 @@ def build_schema(applied: Iterable[Migration]) -> None:
 
 @contextlib.contextmanager
 def bulk_load(tables: Iterable[str]) -> Iterator[None]:
-    """Empty the tables, and turn off their foreign keys and triggers while they are loaded.
-
-    Foreign keys are dropped and added again, because deferring them would queue a check for every row in memory.
-    """
+    """Empty the tables, and turn off their foreign keys and triggers while they are loaded."""
     tables = list(tables)
+    # Drop the foreign keys and add them again: deferring them would queue a check for every row in memory.
     foreign_keys = [statements for table in tables for statements in sql.run(sql.FOREIGN_KEY_STATEMENTS, table)]
     for drop, _ in foreign_keys:
         sql.run(drop)

@@ -1,7 +1,7 @@
 """The state of one policy transaction (a request, a form or a file), and the change that it makes to each entry."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -37,6 +37,16 @@ def prefix_faults(*place: str | int) -> Iterator[None]:
     except Refusal as refusal:
         refusal.faults = [ErrorDetail((*place, *fault.place), fault.message) for fault in refusal.faults]
         raise
+
+
+@contextmanager
+def collect_refusal(refusals: list[Refusal], *place: str | int) -> Iterator[None]:
+    """Append a refusal that the block raises to `refusals`, with `place` prepended to its field paths."""
+    try:
+        with suppress(ReferenceToRefusedEntry), prefix_faults(*place):
+            yield
+    except Refusal as refusal:
+        refusals.append(refusal)
 
 
 def get_name_field(model: type[Model]) -> str:

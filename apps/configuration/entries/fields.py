@@ -85,9 +85,8 @@ class FieldGroup(Model):
             if only_provided and name not in self.model_fields_set:
                 continue
             if isinstance(value := getattr(self, name), FieldGroup):
-                values |= {
-                    f"{name}.{path}": inner for path, inner in value.flatten(only_provided=only_provided).items()
-                }
+                nested = value.flatten(only_provided=only_provided)
+                values |= {f"{name}.{path}": inner for path, inner in nested.items()}
             else:
                 values[field.alias or name] = value
         return values

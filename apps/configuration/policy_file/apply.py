@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -10,7 +9,7 @@ from django.db import transaction
 
 from apps.configuration.entries import changes
 from apps.configuration.entries.base import EntryKind
-from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry, merge_refusals
+from apps.configuration.entries.changes import EntryChange, PolicyEdit, collect_refusal, merge_refusals
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.configuration.policy_file.parser import PolicyFile
 from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
@@ -26,15 +25,15 @@ def apply_policy(
     saved: list[tuple[EntryKind[Any], FieldPath, EntryChange]] = []
     for kind, place, data in list(_iter_entries(file.data, refusals)):
         saved_before = len(saved)
-        with _collect_refusal(place, refusals):
+        with collect_refusal(refusals, *place), transaction.atomic():
             saved.append((kind, place, kind.save_row(edit, data)))
         if len(saved) == saved_before:
             edit.refused.add((kind.model, kind.get_entry_name(data)))
     for kind, place, change in saved:
-        with _collect_refusal(place, refusals):
+        with collect_refusal(refusals, *place), transaction.atomic():
             kind.log_and_link(edit, change)
     for kind, place, change in saved:
-        with _collect_refusal(place, refusals):
+        with collect_refusal(refusals, *place), transaction.atomic():
             kind.apply_access_changes(edit, change)
         change.risks = [ErrorDetail((*place, *risk.place), risk.message) for risk in change.risks]
 
@@ -48,22 +47,11 @@ def apply_policy(
     return entry_changes
 
 
-@contextmanager
-def _collect_refusal(place: FieldPath, refusals: list[Refusal]) -> Iterator[None]:
-    """Run the block in a savepoint, and record a refusal instead of raising it."""
-    try:
-        with transaction.atomic(), changes.prefix_faults(*place):
-            yield
-    except Refusal as refusal:
-        refusals.append(refusal)
-    except ReferenceToRefusedEntry:
-        pass
-
-
 def _iter_entries(data: Any, refusals: list[Refusal]) -> Iterator[tuple[EntryKind[Any], FieldPath, Any]]:
     keys = ", ".join(ENTRY_KINDS)
     if not isinstance(data, dict):
-        raise Invalid(f"{'The file is empty. ' * (data is None)}A policy file has lists under the keys: {keys}.")
+        prefix = "The file is empty. " if data is None else ""
+        raise Invalid(f"{prefix}A policy file has lists under the keys: {keys}.")
     for key in [key for key in data if key not in ENTRY_KINDS]:
         close = difflib.get_close_matches(key[:100].lower(), ENTRY_KINDS, 1, 0.7)
         refusals.append(Invalid(f"Unknown key. {f'Did you mean `{close[0]}`?' if close else f'Use: {keys}.'}", key))

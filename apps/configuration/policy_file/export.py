@@ -39,9 +39,7 @@ def to_yaml(data: dict[str, Any]) -> str:
 def _apply_style(value: Any, place: FieldPath) -> Any:
     styled: CommentedMap | CommentedSeq
     if isinstance(value, dict):
-        styled = CommentedMap(
-            (_quote_if_needed(key), _apply_style(inner, (*place, key))) for key, inner in value.items()
-        )
+        styled = CommentedMap((_quote_if_needed(key), _apply_style(item, (*place, key))) for key, item in value.items())
         children = list(styled.values())
     elif isinstance(value, list):
         styled = children = CommentedSeq(_apply_style(inner, (*place, index)) for index, inner in enumerate(value))

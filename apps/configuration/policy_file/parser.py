@@ -59,8 +59,9 @@ class PolicyFile:
         text = f"{self.source}:{line}:{column}: {fault}"
         return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
-    def _error_at(self, position: tuple[int, int], message: str) -> Refusal:
-        return Invalid(f"{self.source}:{position[0]}:{position[1]}: {message}")
+    def _error_at(self, where: Node | tuple[int, int], message: str) -> Refusal:
+        line, column = _get_start(where) if isinstance(where, Node) else where
+        return Invalid(f"{self.source}:{line}:{column}: {message}")
 
     def _compose(self, content: bytes) -> Node | None:
         if len(content) > MAX_FILE_BYTES:
@@ -101,23 +102,19 @@ class PolicyFile:
                 try:
                     value = self._yaml.constructor.construct_object(node)
                 except (ValueError, LookupError):
-                    raise self._error_at(_get_start(node), "Cannot read this value. Put text in quotes.") from None
+                    raise self._error_at(node, "Cannot read this value. Put text in quotes.") from None
                 return _with_source_text(value, node.value) if tag in ("int", "float") else value
-        raise self._error_at(
-            _get_start(node), "A policy file takes no YAML tags. Put text that begins with ! in quotes."
-        )
+        raise self._error_at(node, "A policy file takes no YAML tags. Put text that begins with ! in quotes.")
 
     def _check_limits(self, node: Node, depth: int) -> None:
         """Enforce the size limits. An alias counts each time it is used, since a few lines can expand to gigabytes."""
         self._values += 1
         self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
         if depth > _MAX_DEPTH:
-            raise self._error_at(_get_start(node), f"The file is nested past the limit of {_MAX_DEPTH} levels.")
+            raise self._error_at(node, f"The file is nested past the limit of {_MAX_DEPTH} levels.")
         if self._values > _MAX_VALUES or self._characters > MAX_FILE_BYTES:
             limit = f"{_MAX_VALUES} values or {MAX_FILE_BYTES // MB} MB"
-            raise self._error_at(
-                _get_start(node), f"With its aliases written out, the file is past the limit of {limit}."
-            )
+            raise self._error_at(node, f"With its aliases written out, the file is past the limit of {limit}.")
 
     def _read_mapping(self, node: Node, place: FieldPath, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
@@ -125,27 +122,27 @@ class PolicyFile:
         for key, value in node.value:
             self._check_limits(key, depth)
             if not isinstance(key, ScalarNode):
-                raise self._error_at(_get_start(key), "A key must be plain text.")
+                raise self._error_at(key, "A key must be plain text.")
             key_place = (*place, key.value)
             if str(key.tag) == f"{_TAG}merge":
                 merged += value.value if isinstance(value, SequenceNode) else [value]
             elif key.value in mapping:
                 first_line = self._positions[key_place][0]
                 message = str(ErrorDetail(key_place, f"This key is given twice: first on line {first_line}."))
-                raise self._error_at(_get_start(key), message)
+                raise self._error_at(key, message)
             else:
                 self._positions.setdefault(key_place, _get_start(key))
                 mapping[key.value] = self._read(value, key_place, depth + 1)
         for other in merged:
             if not isinstance(other, MappingNode):
-                raise self._error_at(_get_start(other), "`<<` takes a mapping, or a list of them.")
+                raise self._error_at(other, "`<<` takes a mapping, or a list of them.")
             for name, item in self._read_mapping(other, place, depth + 1).items():
                 mapping.setdefault(name, item)
         return mapping
 
     def _read_text(self, node: ScalarNode, place: FieldPath) -> Any:
         if not node.style and re.search("(^|^-|:)\xa0", node.value):
-            raise self._error_at(_get_start(node), "This has a no-break space, where YAML needs an ordinary one.")
+            raise self._error_at(node, "This has a no-break space, where YAML needs an ordinary one.")
         try:
             text = variables.substitute(node.value, place, self._environment)
         except ValueError as error:

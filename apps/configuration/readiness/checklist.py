@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from apps.configuration.readiness import backup_checks, credential_checks, policy_checks
+from apps.configuration.readiness import policy_checks, system_checks
 from apps.configuration.readiness.findings import IN_USE_JOBS, IN_USE_WITHIN, CheckStatus, Finding, Fix, load_classes
 from apps.configuration.readiness.fleet_checks import FleetSnapshot
 
@@ -145,9 +145,9 @@ def build_checklist() -> Checklist:
         "queue": (policy_checks.check_queue(checked, fleet.get_max_jobs_per_s(checked)) for checked in classes),
         "retries": map(policy_checks.check_retries, classes),
         "rollback": (finding for checked in classes for finding in fleet.check_rollback(checked)),
-        "credentials": credential_checks.check_credentials(),
-        "alerts": policy_checks.check_alerts(),
-        "backup": [backup_checks.check_latest_backup()],
+        "credentials": system_checks.check_credentials(),
+        "alerts": system_checks.check_alerts(),
+        "backup": [system_checks.check_latest_backup()],
     }
     note = (
         f"The built-in class {left_out} is left out: it still has the bundled job, and has had fewer than "

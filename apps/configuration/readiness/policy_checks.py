@@ -1,4 +1,4 @@
-"""The readiness checks that depend only on policy."""
+"""The readiness checks of each class that depend only on policy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models import Q
 
 from apps.configuration.entries.kinds.classes import BOUNDARY_KEPT
-from apps.configuration.readiness.findings import CheckedClass, CheckStatus, Finding, Fix, FixRole, policy_fix
+from apps.configuration.readiness.findings import CheckedClass, Finding, Fix, FixRole, policy_fix
 from apps.core.db import advisory_locks
 from apps.core.errors import Conflict
 from apps.core.models import Event
@@ -19,8 +19,6 @@ from apps.jobs.trials import services as trials
 from apps.jobspec.recording import RecordedElementWait, RecordedExpressionWait, RecordedNavigate, RecordedStep
 from apps.jobspec.steps import Condition, Download, Evaluate, Expect, Extract, Goto, Step
 from apps.jobspec.work import Work
-from apps.notifications import deliveries, subscription_health
-from apps.notifications.models import Subscription
 from apps.policies import audit, permissions
 from apps.policies.models import Boundary, WorkloadClass
 
@@ -207,26 +205,3 @@ def check_retries(checked: CheckedClass) -> Finding:
         message = f"An attempt may start {window} after the first one failed."
         return checked.to_do(message, policy_fix("Stop retrying sooner", row, "retry.max_age_s"))
     return checked.done(f"{row.attempts} attempts within {window}, first after {row.retry_backoff_s:g} s.")
-
-
-def check_alerts() -> list[Finding]:
-    """Return a finding for each failing subscription, and one that says whether every class's alerts are sent."""
-    findings = []
-    for failure in subscription_health.find_failing_subscriptions():
-        fix = Fix(f"Fix the subscription {failure.name}", FixRole.ANYONE, failure.advice, Subscription(pk=failure.id))
-        message = f"The subscription {failure.name} is failing. {failure.summary}"
-        findings.append(Finding(CheckStatus.TO_DO, message, fixes=(fix,)))
-    return [*findings, _check_alert_coverage()]
-
-
-def _check_alert_coverage() -> Finding:
-    if deliveries.are_all_alerts_subscribed():
-        return Finding(CheckStatus.DONE, "The alerts of every class go to someone.")
-    entry = '{name: on-call, events: ["alert.*"], webhook: URL}'
-    how = f"Put `subscriptions: [{entry}]` in a policy file, and `loadline apply` it."
-    add = Fix("Add a subscription", FixRole.ADMIN, how, Subscription, "add")
-    if not Subscription.objects.exists():
-        return Finding(CheckStatus.TO_DO, "There is no subscription, so nobody is told of an alert.", fixes=(add,))
-    message = "Some alerts reach nobody: each subscription leaves them out, is disabled, or is failing."
-    review = Fix("Review the subscriptions", FixRole.ANYONE, format_command("export"), Subscription, "changelist")
-    return Finding(CheckStatus.TO_DO, message, fixes=(review, add))

@@ -1,18 +1,16 @@
 """Grant and revoke profile approvals by name, singly or from the `approved` list of a profile's entry."""
 
-from contextlib import suppress
-
 from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import QuerySet
 from pydantic import Field
 
-from apps.configuration.entries import changes
-from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry, prefix_faults
+from apps.configuration.entries.changes import EntryChange, PolicyEdit, collect_refusal, merge_refusals, prefix_faults
 from apps.configuration.entries.fields import FieldGroup, Name
 from apps.core.errors import Invalid, Refusal
-from apps.policies import profile_approvals, releases
+from apps.policies import releases
 from apps.policies.models import Profile, ProfileApproval, Region, WorkloadClass
+from apps.policies.profile_approvals import REVOKED, approve, in_force, revoke
 
 
 class ApprovalScope(FieldGroup):
@@ -42,11 +40,11 @@ def approve_one(actor: User, request: ApprovalRequest, reason: str = "") -> Prof
     release, *others = matches = releases.find_by_name_or_version(request.release, "release")
     if others:
         raise Invalid(f"Name one of: {', '.join(map(str, matches))}.", "release")
-    return profile_approvals.approve(edit.actor, profile, workload_class, region, release, reason=edit.reason)
+    return approve(edit.actor, profile, workload_class, region, release, reason=edit.reason)
 
 
 def get_approvals_in_force() -> QuerySet[ProfileApproval]:
-    related = profile_approvals.in_force().select_related("profile", "workload_class", "region", "release")
+    related = in_force().select_related("profile", "workload_class", "region", "release")
     return related.order_by("workload_class__name", "region__name", "release__name")
 
 
@@ -59,14 +57,11 @@ def apply_approved_list(edit: PolicyEdit, change: EntryChange) -> None:
     unlisted = {approval.pk: approval for approval in get_approvals_in_force().filter(profile=change.row)}
     refusals: list[Refusal] = []
     for index, item in enumerate(listed):
-        try:
-            with suppress(ReferenceToRefusedEntry), prefix_faults("approved", index):
-                for approval in _apply_item(edit, change, item, index):
-                    unlisted.pop(approval.pk, None)
-        except Refusal as refusal:
-            refusals.append(refusal)
+        with collect_refusal(refusals, "approved", index):
+            for approval in _apply_item(edit, change, item, index):
+                unlisted.pop(approval.pk, None)
     if refusals:
-        raise changes.merge_refusals(refusals)
+        raise merge_refusals(refusals)
     for approval in unlisted.values():
         if listed:
             change.notes.append(f"The approval of {approval} is not listed, and stays. `revoke: true` would end it.")
@@ -88,16 +83,14 @@ def _apply_item(edit: PolicyEdit, change: EntryChange, item: ApprovedEntry, inde
             if item.revoke:
                 _revoke(edit, change, latest)
         elif not item.revoke:
-            approval = profile_approvals.approve(
-                edit.actor, change.row, workload_class, region, release, reason=edit.reason
-            )
+            approval = approve(edit.actor, change.row, workload_class, region, release, reason=edit.reason)
             change.effects.append(f"approves {approval}")
-            if latest and latest.end_reason == profile_approvals.REVOKED:
+            if latest and latest.end_reason == REVOKED:
                 message = f"{latest.ended_by} revoked the approval of {latest} on {latest.ended_at:%Y-%m-%d}."
                 change.add_risk(f"{message} This approves it again.", "approved", index)
     return existing
 
 
 def _revoke(edit: PolicyEdit, change: EntryChange, approval: ProfileApproval) -> None:
-    profile_approvals.revoke(edit.actor, approval, reason=edit.reason)
+    revoke(edit.actor, approval, reason=edit.reason)
     change.effects.append(f"revokes the approval of {approval}")

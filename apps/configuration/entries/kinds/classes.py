@@ -15,7 +15,7 @@ from apps.core.auth import accounts
 from apps.core.errors import Invalid
 from apps.jobspec.attempt import JobLimits
 from apps.policies import audit, isolation_changes, permissions, profile_approvals
-from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Route, WorkloadClass
+from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
 
 ADMIN_ONLY_FIELDS = ("owner", "isolation", "routes")
 """A class's owner cannot change these."""
@@ -151,15 +151,13 @@ class ClassKind(EntryKind[WorkloadClass]):
         row.save()
         if "routes" not in change.changed:
             return
-        by_region: dict[int, ClassRoute] = {}
+        by_region: dict[Region, ClassRoute] = {}
         for index, name in enumerate(after["routes"]):
             route = edit.find(Route, name, "routes", index)
-            if other := by_region.get(route.region_id):
+            if other := by_region.get(route.region):
                 message = f"A class has one route in a region, and {other.route} is in {route.region} too."
                 raise Invalid(message, "routes", index)
-            by_region[route.region_id] = ClassRoute(
-                workload_class=row, region=route.region, route=route, position=index
-            )
+            by_region[route.region] = ClassRoute(workload_class=row, region=route.region, route=route, position=index)
         ClassRoute.objects.filter(workload_class=row).delete()
         ClassRoute.objects.bulk_create(by_region.values())
 

@@ -13,7 +13,6 @@ from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit
 from apps.configuration.entries.fields import FieldGroup, FlatValues, PolicyEntry, SingleLine
 from apps.configuration.entries.kinds import approvals
-from apps.configuration.entries.kinds.approvals import ApprovedEntry
 from apps.core.errors import Invalid
 from apps.jobspec.attempt import DeviceProfile
 from apps.policies import profile_approvals
@@ -84,18 +83,17 @@ class ProfileEntry(PolicyEntry):
     user_agent: UserAgent = DeviceProfile.user_agent
     """Empty for the browser's own."""
     geolocation: Geolocation = Geolocation()
-    approved: Annotated[list[ApprovedEntry], Field(max_length=10_000)] = []
+    approved: Annotated[list[approvals.ApprovedEntry], Field(max_length=10_000)] = []
     """Approvals to add. Those that it leaves out stay, but an empty list revokes all."""
 
 
 class ProfileKind(EntryKind[Profile]):
     key, subject, model, entry = "profiles", "profile", Profile, ProfileEntry
     columns = {
-        path: path.rpartition(".")[2]
-        for path in (
-            *("locale", "timezone", "viewport.width", "viewport.height", "scale", "color_scheme", "user_agent"),
-            *("geolocation.latitude", "geolocation.longitude"),
-        )
+        **{name: name for name in ("locale", "timezone")},
+        **{f"viewport.{name}": name for name in ("width", "height")},
+        **{name: name for name in ("scale", "color_scheme", "user_agent")},
+        **{f"geolocation.{name}": name for name in ("latitude", "longitude")},
     }
     built_in = (profile_approvals.DEFAULT_PROFILE,)
 

@@ -62,11 +62,9 @@ class RecurringJobKind(ClassOwnedKind[RecurringJob]):
         if missing := [name for name in ("class", "cron", "job") if not change.after[name]]:
             raise Invalid.of([ErrorDetail((name,), "This field is required.") for name in missing])
         if "job" in change.provided:
-            workload_class = WorkloadClass.objects.get(name=change.after["class"])
+            job, target = change.provided["job"], WorkloadClass.objects.get(name=change.after["class"])
             with prefix_faults("job"):
-                change.after["job"] = embedded_jobs.validate_job(
-                    change.provided["job"], change.before["job"], workload_class.name, workload_class.limits
-                )
+                change.after["job"] = embedded_jobs.validate_job(job, change.before["job"], target.name, target.limits)
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         workload_class = edit.find(WorkloadClass, change.after["class"], "class")

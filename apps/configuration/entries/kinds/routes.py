@@ -1,7 +1,9 @@
-"""Validate and save regions and routes."""
+"""Validate and save regions and routes, and add a private destination to a route for `loadline allow`."""
 
 from typing import Annotated, Any
 
+from django.contrib.auth.models import User
+from django.db import transaction
 from django.db.models import QuerySet
 from pydantic import AfterValidator, Field
 
@@ -9,9 +11,11 @@ from apps.configuration.entries.base import EntryKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit
 from apps.configuration.entries.fields import MASK, FlatValues, Name, PolicyEntry, SingleLine, deduplicate
 from apps.core import encryption
-from apps.core.errors import Invalid
+from apps.core.errors import Conflict, Invalid
 from apps.egress.proxy_url import parse_proxy
-from apps.egress.route_rules import parse_destination
+from apps.egress.route_rules import DestinationDenied, check_target, parse_destination
+from apps.egress.rule_entries import parse_rule_entry
+from apps.egress.url_parsing import Target
 from apps.policies import audit
 from apps.policies.models import Region, Route
 
@@ -35,11 +39,10 @@ def _is_masked(url: str | None) -> bool:
 
 def _normalize_proxy(text: str) -> str:
     proxy = parse_proxy(text)
+    masked = _mask_credentials(proxy.address)
     if proxy.password == MASK or (proxy.username == MASK and proxy.password):
-        raise ValueError(
-            f"{MASK} stands for the user name and the password together: {_mask_credentials(proxy.address)}."
-        )
-    return _mask_credentials(proxy.address) if proxy.username == MASK else proxy.url
+        raise ValueError(f"{MASK} stands for the user name and the password together: {masked}.")
+    return masked if proxy.username == MASK else proxy.url
 
 
 Destination = Annotated[SingleLine, Field(max_length=300), AfterValidator(parse_destination)]
@@ -126,3 +129,22 @@ class RouteKind(EntryKind[Route]):
             route.proxy_address = parse_proxy(url).address if url else ""
             route.sealed_proxy = encryption.encrypt(url, route.seal_place) if url else None
         route.save()
+
+
+@transaction.atomic
+def allow_destination(actor: User, text: str, route_name: str, reason: str = "") -> str:
+    """Add the destination to the route's `allow_private`, and return a message for the user."""
+    try:
+        destination = parse_rule_entry(text)
+    except ValueError as error:
+        raise Invalid(str(error)) from None
+    route = PolicyEdit(actor).find(Route, route_name, "--route")
+    is_new = str(destination) not in route.allow_private
+    route = RouteKind().update(actor, route, {"allow_private": [*route.allow_private, text]}, reason=reason)
+    if destination.port and all(network.num_addresses == 1 for network in destination.networks):
+        host = destination.name or destination.networks[0].network_address
+        try:
+            check_target(route.rules(), Target(host, destination.port))
+        except DestinationDenied as denied:
+            raise Conflict(f"That would not open it: {denied}") from None
+    return f"The route {route} {'now' if is_new else 'already'} reaches {destination}."

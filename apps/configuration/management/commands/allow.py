@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.core.management.base import CommandParser
 
-from apps.configuration.entries.allow_private import allow_destination
+from apps.configuration.entries.kinds.routes import allow_destination
 from apps.core.management.base import ActingCommand
 
 

@@ -7,8 +7,7 @@ from django.core.management.base import CommandParser
 
 from apps.configuration import fleet_status
 from apps.core.management.output import ReportCommand
-from apps.incidents import schemas as incident_schemas
-from apps.incidents import sections as incident_sections
+from apps.incidents import schemas, sections
 from apps.policies import permissions
 
 
@@ -21,5 +20,5 @@ class Command(ReportCommand):
 
     def act(self, actor: User, **options: Any) -> None:
         permissions.require_role(actor)
-        document = incident_schemas.build_status_report(fleet_status.get_status())
-        self.print_report(document.as_dict(), incident_sections.format_status(document))
+        document = schemas.build_status_report(fleet_status.get_status())
+        self.print_report(document.as_dict(), sections.format_status(document))

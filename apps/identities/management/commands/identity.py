@@ -1,10 +1,10 @@
 """`loadline identity`: manage an identity's sessions and secrets."""
 
-import argparse
 import getpass
 import re
 import sys
 import unicodedata
+from argparse import SUPPRESS
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -28,9 +28,7 @@ class Command(ActingCommand):
         allowing = actions.add_parser("allow-login", help="after a failed login, let the next job try one")
         for action in (importing, forgetting, secret, allowing):
             action.add_argument("name", metavar="NAME")
-            action.add_argument(
-                "--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user"
-            )
+            action.add_argument("--as", dest="actor", default=SUPPRESS, metavar="USER", help="act as this user")
         importing.add_argument(
             "file", metavar="FILE", help="Playwright's storage state, cookies as JSON, or cookies.txt"
         )
@@ -54,9 +52,8 @@ class Command(ActingCommand):
             for dropped in result.dropped:
                 self.stdout.write(f"Dropped {dropped.name!r}: {dropped.reason}")
         elif options["action"] == "forget":
-            self.stdout.write(
-                f"Sessions of {identity} forgotten: {credentials.forget_sessions(actor, identity, **scope)}."
-            )
+            count = credentials.forget_sessions(actor, identity, **scope)
+            self.stdout.write(f"Sessions of {identity} forgotten: {count}.")
         elif options["action"] == "allow-login":
             credentials.allow_login(actor, identity)
             self.stdout.write(f"The next job of {identity} may log in.")

@@ -12,7 +12,7 @@ from django.core.management import call_command
 from django.db import transaction
 
 from apps.configuration.backups import history
-from apps.configuration.readiness.backup_checks import check_latest_backup
+from apps.configuration.readiness.system_checks import check_latest_backup
 from apps.core.db import clock
 from apps.core.errors import Conflict, Forbidden, Invalid
 from apps.core.events import event_log

@@ -3,7 +3,7 @@
 import pytest
 from django.contrib.auth.models import User
 
-from apps.configuration.entries.allow_private import allow_destination
+from apps.configuration.entries.kinds.routes import allow_destination
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.errors import ConfirmationRequired, Conflict, Forbidden, Invalid, ProfileNotApproved, TooLarge
 from apps.core.models import Event
