@@ -5,5 +5,5 @@ from apps.notifications import subscription_health
 
 
 def get_status() -> status.FleetStatus:
-    """Return the fleet's status, with what the `incidents` app cannot import."""
+    """Return the fleet's status, including the failing subscriptions, which `incidents` cannot import."""
     return status.get_status(subscription_health.find_failing_subscriptions())

@@ -33,8 +33,8 @@ def run_sample_job() -> bytes:
         raise Unavailable("Other jobs are ahead of it." if backlog else f"The job {job} did not end in time.")
     if job.error:
         raise Unavailable(job.error["message"])
-    with artifact_storage.open_file(job.artifacts.get(purpose=ArtifactPurpose.OUTPUT)) as picture:
-        return picture.read()
+    with artifact_storage.open_file(job.artifacts.get(purpose=ArtifactPurpose.OUTPUT)) as screenshot:
+        return screenshot.read()
 
 
 def issue_starter_token() -> str:

@@ -18,6 +18,7 @@ _MAX_EXPIRY = 253_402_300_799  # the end of the year 9999, past which Playwright
 _SAME_SITE = {"strict": "Strict", "lax": "Lax", "none": "None", "no_restriction": "None", "unspecified": "Lax"}
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f;\ud800-\udfff]")
 _PREFIXES = ("__secure-", "__host-", "__http-")
+_get_public_suffixes = cache(PublicSuffixList)  # loaded on first use
 
 
 class InvalidCookie(Exception):
@@ -185,8 +186,3 @@ def _get_flag(fields: dict[str, Any], key: str) -> bool:
     if (flag := fields.get(key)) not in (True, False, None):
         raise InvalidCookie(f"Its `{key}` is not true or false.")
     return bool(flag)
-
-
-@cache
-def _get_public_suffixes() -> PublicSuffixList:
-    return PublicSuffixList()

@@ -89,16 +89,15 @@ def forget_sessions(actor: User, identity: Identity, *, profile: str | None = No
 
 
 @transaction.atomic
-def allow_login(actor: User, identity: Identity) -> bool:
-    """Let the next job try to log in after a failed login. Return False if logins were not blocked."""
-    return _allow_login(actor, _lock_identity(actor, identity))
+def allow_login(actor: User, identity: Identity) -> None:
+    """Let the next job try to log in after a failed login."""
+    _allow_login(actor, _lock_identity(actor, identity))
 
 
-def _allow_login(actor: User, identity: Identity) -> bool:
+def _allow_login(actor: User, identity: Identity) -> None:
     Identity.objects.filter(pk=identity.pk).update(open_logins=0)
-    if was_blocked := bool(Identity.objects.filter(pk=identity.pk, needs_login=True).update(needs_login=False)):
+    if Identity.objects.filter(pk=identity.pk, needs_login=True).update(needs_login=False):
         audit.log("identity.login_allowed", identity, actor)
-    return was_blocked
 
 
 def _validate_key(text: str) -> str:

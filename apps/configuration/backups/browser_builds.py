@@ -49,8 +49,7 @@ def _add_build(writer: ArchiveWriter, digest: str, folder: Path, program: Path) 
 
 
 def _staging_folder() -> Path:
-    folder: Path = settings.DATA.path / "restoring.app"  # macOS recognizes a browser by the .app suffix
-    return folder
+    return Path(settings.DATA.path, "restoring.app")  # macOS recognizes a browser by the .app suffix
 
 
 def install(entries: Iterable[ArchiveEntry]) -> None:

@@ -29,8 +29,7 @@ def add_to_archive(writer: ArchiveWriter) -> int:
 
 
 def _staging_folder() -> Path:
-    folder: Path = settings.FUNCTIONS
-    return folder.with_suffix(".new")
+    return Path(settings.FUNCTIONS).with_suffix(".new")
 
 
 def stage(entries: Iterable[ArchiveEntry]) -> int:

@@ -61,7 +61,7 @@ class RestoreResult:
     functions: int = 0
     functions_in: Path | None = None
     lacking_releases: list[str] = field(default_factory=list)
-    settled: post_restore.CleanupResult = field(default_factory=post_restore.CleanupResult)
+    cleanup: post_restore.CleanupResult = field(default_factory=post_restore.CleanupResult)
 
 
 def restore(
@@ -85,7 +85,7 @@ def restore(
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
             actor = get_by_name(User.objects.all(), actor_name, "--as", field="username")
             create_backup.require_admin(actor)
-            result.settled = post_restore.clean_up(actor, takes_over=takes_over)
+            result.cleanup = post_restore.clean_up(actor, takes_over=takes_over)
             with transaction.atomic():
                 storage_marker.adopt(actor, mark)
                 data = {"as_of": backup.header.created_at, "version": backup.header.loadline, "took_over": takes_over}

@@ -124,7 +124,8 @@ class Checklist:
     @property
     def next_step(self) -> NextStep | None:
         """Return the first fix that a person can act on, or else the first one that they can only wait for."""
-        steps = (NextStep(item, each, each.fixes[0]) for item in self.items for each in item.findings if each.fixes)
+        findings = ((item, finding) for item in self.items for finding in item.findings)
+        steps = (NextStep(item, finding, finding.fixes[0]) for item, finding in findings if finding.fixes)
         return min(steps, key=lambda step: step.finding.status != CheckStatus.TO_DO, default=None)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from django.contrib.postgres.expressions import ArraySubquery
@@ -23,6 +24,7 @@ from apps.rollouts.models import Promotion
 
 _SCOPE_FIELDS = ("workload_class_id", "region_id", "release_id", "shape")
 _Scope = tuple[int, int, int, str]
+_get_scope = attrgetter(*_SCOPE_FIELDS)
 _STALE_CAUSES = {
     "representative": "the representative job has changed",
     "host_shape": "the hosts' shape has changed",
@@ -64,10 +66,6 @@ class _MeasurementRow(NamedTuple):
         if not (request_id := self.pending_request_id) or self.is_stale:
             return None
         return None if is_overtaken(request_id, may_be_overtaken=self.may_be_overtaken) else request_id
-
-
-def _get_scope(row: Limit | Measurement) -> _Scope:
-    return row.workload_class_id, row.region_id, row.release_id, row.shape
 
 
 def _load_hosts() -> list[_HostRow]:

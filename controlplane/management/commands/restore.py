@@ -86,7 +86,7 @@ class Command(BackupCommand):
                     save_keys=lambda: folder.save_missing_keys(new_keys.secret, new_keys.encryption),
                 )
         counts = dataclasses.asdict(restored)
-        counts |= counts.pop("settled") | {"took_over": options["take_over"]}
+        counts |= counts.pop("cleanup") | {"took_over": options["take_over"]}
         lines = list(_format_result(description, restored, options["take_over"]))
         if finder.used_passphrase and not folder.embedded and (new_keys.secret or new_keys.encryption):
             lines.append(
@@ -116,21 +116,21 @@ def _require_no_other_keys(folder: DataFolder, new_keys: SystemKeys) -> None:
 
 
 def _format_result(description: str, restored: RestoreResult, took_over: bool) -> Iterator[str]:
-    settled = restored.settled
+    cleanup = restored.cleanup
     yield f"Restored {description}: {pluralize(restored.rows, 'row')} and {pluralize(restored.files, 'file')}."
     if restored.functions_in and restored.functions_in != settings.FUNCTIONS:
         yield f"This machine keeps its own functions. The backup's are in {restored.functions_in}."
     if restored.lacking_releases:
         names = ", ".join(restored.lacking_releases)
         yield f"This machine has no browser for these releases: {names}. Each host needs the same build as before."
-    if settled.outcome_unknown_jobs:
-        jobs = pluralize(settled.outcome_unknown_jobs, "job")
+    if cleanup.outcome_unknown_jobs:
+        jobs = pluralize(cleanup.outcome_unknown_jobs, "job")
         yield f"{jobs} may have acted on a site, and failed as outcome_unknown."
-    if settled.skipped_recurring_jobs:
-        names = ", ".join(settled.skipped_recurring_jobs)
+    if cleanup.skipped_recurring_jobs:
+        names = ", ".join(cleanup.skipped_recurring_jobs)
         yield f"These recurring jobs may have acted on a site since the backup, and wait for their next time: {names}."
     if took_over:
-        yield f"It goes on with {pluralize(settled.queued_jobs, 'queued job')}. Never start the old system again."
+        yield f"It goes on with {pluralize(cleanup.queued_jobs, 'queued job')}. Never start the old system again."
     elif stopped := list(_format_stopped_work(restored)):
         yield "The old system may still be running, so this copy does not go on with its work:"
         yield from (f"  {line}" for line in stopped)
@@ -139,12 +139,12 @@ def _format_result(description: str, restored: RestoreResult, took_over: bool) -
 
 
 def _format_stopped_work(restored: RestoreResult) -> Iterator[str]:
-    settled = restored.settled
-    if settled.ended_jobs:
-        yield f"failed {pluralize(settled.ended_jobs, 'unfinished job')} as `restored`, which `loadline retry` can run"
-    if settled.disabled_recurring_jobs:
-        yield f"disabled the recurring jobs {', '.join(settled.disabled_recurring_jobs)}"
-    if settled.disabled_subscriptions:
-        yield f"disabled the subscriptions {', '.join(settled.disabled_subscriptions)}"
-    if settled.given_up_deliveries:
-        yield f"gave up {pluralize(settled.given_up_deliveries, 'notification')}"
+    cleanup = restored.cleanup
+    if cleanup.ended_jobs:
+        yield f"failed {pluralize(cleanup.ended_jobs, 'unfinished job')} as `restored`, which `loadline retry` can run"
+    if cleanup.disabled_recurring_jobs:
+        yield f"disabled the recurring jobs {', '.join(cleanup.disabled_recurring_jobs)}"
+    if cleanup.disabled_subscriptions:
+        yield f"disabled the subscriptions {', '.join(cleanup.disabled_subscriptions)}"
+    if cleanup.given_up_deliveries:
+        yield f"gave up {pluralize(cleanup.given_up_deliveries, 'notification')}"

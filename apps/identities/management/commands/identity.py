@@ -22,21 +22,21 @@ class Command(ActingCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        importing = actions.add_parser("import", help="load a saved session")
-        forgetting = actions.add_parser("forget", help="forget stored sessions")
-        secret = actions.add_parser("secret", help="read a secret from standard input")
-        allowing = actions.add_parser("allow-login", help="after a failed login, let the next job try one")
-        for action in (importing, forgetting, secret, allowing):
+        import_parser = actions.add_parser("import", help="load a saved session")
+        forget_parser = actions.add_parser("forget", help="forget stored sessions")
+        secret_parser = actions.add_parser("secret", help="read a secret from standard input")
+        allow_parser = actions.add_parser("allow-login", help="after a failed login, let the next job try one")
+        for action in (import_parser, forget_parser, secret_parser, allow_parser):
             action.add_argument("name", metavar="NAME")
             action.add_argument("--as", dest="actor", default=SUPPRESS, metavar="USER", help="act as this user")
-        importing.add_argument(
+        import_parser.add_argument(
             "file", metavar="FILE", help="Playwright's storage state, cookies as JSON, or cookies.txt"
         )
         for option in ("--profile", "--region"):
-            importing.add_argument(option, help="by default, the class's")
-            forgetting.add_argument(option, help="by default, all")
-        secret.add_argument("key", metavar="KEY")
-        secret.add_argument("--delete", action="store_true", help="delete the secret instead")
+            import_parser.add_argument(option, help="by default, the class's")
+            forget_parser.add_argument(option, help="by default, all")
+        secret_parser.add_argument("key", metavar="KEY")
+        secret_parser.add_argument("--delete", action="store_true", help="delete the secret instead")
 
     def act(self, actor: User, **options: Any) -> None:
         identity = get_by_name(Identity.objects.all(), unicodedata.normalize("NFC", options["name"]))
