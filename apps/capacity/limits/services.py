@@ -157,8 +157,8 @@ def is_overtaken(request: LimitRequest) -> bool:
     measurement = request.measurement
     ceiling = evidence_checks.require_recommendation(measurement).ceiling
     requested = asdict(LimitSettings.from_row(request)) | {"ceiling": ceiling}
-    wanted, then, now = map(_get_permissiveness, (requested, request.replaces, get_settings_in_force(measurement)))
-    return any(left < min(before, after) for left, before, after in zip(now, then, wanted, strict=True))
+    limits = map(_get_permissiveness, (get_settings_in_force(measurement), request.replaces, requested))
+    return any(now < min(before, wanted) for now, before, wanted in zip(*limits, strict=True))
 
 
 def _get_permissiveness(values: dict[str, Any]) -> tuple[float, ...]:

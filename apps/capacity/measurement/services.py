@@ -88,11 +88,11 @@ def propose(actor: User, request: MeasurementRequest) -> MeasurementProposal:
     for workload_class in classes if mix else ():
         get_current_recommendation(workload_class, host, release)
 
-    lengths = durations.QUICK if request.quick else durations.FULL
+    expected_s = (durations.QUICK if request.quick else durations.FULL).expected_s
     longest_s = durations.get_max_duration_s(quick=request.quick, timeout_s=trial.timeout_s)
-    lasting = f"about {_format_minutes(lengths.expected_s)}, and " if lengths.expected_s < longest_s else ""
+    lasting = f"about {_format_minutes(expected_s)}, and " if expected_s < longest_s else ""
     notices = build_notices([host], workloads, f"{lasting}{_format_minutes(longest_s)} at most")
-    return MeasurementProposal(host, release, mix, lengths.expected_s, notices)
+    return MeasurementProposal(host, release, mix, expected_s, notices)
 
 
 def _format_minutes(seconds: float) -> str:

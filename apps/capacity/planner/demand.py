@@ -67,12 +67,12 @@ def compute_slot_demands(workloads: Sequence[ClassWorkload], reserve: float) -> 
     demands = [_compute_class_demand(workload, reserve) for workload in workloads]
     slots: dict[RouteLimits, float] = defaultdict(float)
     starts: dict[RouteLimits, float] = defaultdict(float)
-    for work, want in zip(workloads, demands, strict=True):
-        slots[work.route] += want.slots
-        starts[work.route] += want.slots / work.mean_s
+    for work, demand in zip(workloads, demands, strict=True):
+        slots[work.route] += demand.slots
+        starts[work.route] += demand.slots / work.mean_s
 
-    def within(route: RouteLimits, want: SlotDemand) -> SlotDemand:
-        share = min(route.max_jobs / slots[route], route.starts_per_s / starts[route]) if want.slots else 1
-        return SlotDemand(want.slots * share, "route") if share < 1 else want
+    def apply_route_limits(route: RouteLimits, demand: SlotDemand) -> SlotDemand:
+        share = min(route.max_jobs / slots[route], route.starts_per_s / starts[route]) if demand.slots else 1
+        return SlotDemand(demand.slots * share, "route") if share < 1 else demand
 
-    return [within(work.route, want) for work, want in zip(workloads, demands, strict=True)]
+    return [apply_route_limits(work.route, demand) for work, demand in zip(workloads, demands, strict=True)]

@@ -18,7 +18,7 @@ from apps.core.states import Mode
 from apps.fleet import hosts
 from apps.fleet.models import Host, Peak
 from apps.jobs.lifecycle import leases
-from apps.policies.models import Region, WorkloadClass
+from apps.policies.models import Region
 
 NEAR_PEAK_WINDOW = timedelta(hours=1)
 """A peak that starts warming within this time blocks the removal of hosts that it needs. A later peak does not."""
@@ -45,16 +45,14 @@ def _find_capacity_obstacles(
 ) -> Iterator[RemovalObstacle]:
     add = f"Add a host in {fleet.region}, and wait until it is ready."
     reserved = {other.name for other in fleet.serving if other.pk in fleet.in_force.reservations}
-    loads = {}
-    shared: list[WorkloadClass] = []
-    alone: list[WorkloadClass] = []
-    for class_supply, _, demand in needs:
-        workload_class = class_supply.workload_class
-        loads[workload_class] = load = ClassLoad(demand.slots, class_supply.get_slot_capacities()).without(host.name)
-        if supply.can_serve(host, workload_class, fleet.in_force):
-            (shared if load.capacities.keys() - reserved else alone).append(workload_class)
-    if alone:
-        message = f"No other host is there to run the jobs of {', '.join(map(str, alone))}."
+    loads = {
+        class_supply.workload_class: ClassLoad(demand.slots, class_supply.get_slot_capacities()).without(host.name)
+        for class_supply, _, demand in needs
+    }
+    served = [workload_class for workload_class in loads if supply.can_serve(host, workload_class, fleet.in_force)]
+    shared = [workload_class for workload_class in served if loads[workload_class].capacities.keys() - reserved]
+    if alone := [workload_class.name for workload_class in served if workload_class not in shared]:
+        message = f"No other host is there to run the jobs of {', '.join(alone)}."
         yield RemovalObstacle(code="last_host", message=message, first=add)
     for workload_class in shared:
         needed, capacities = loads[workload_class]
