@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from apps.capacity import conditions
-from apps.capacity.evidence import Cause, Distribution, Evidence, Lifecycle, Soak, Step
+from apps.capacity.evidence import Cause, Distribution, Evidence, Lifecycle, Recommendation, Soak, Step
 from apps.capacity.measurement import analysis
 from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.reports import charts
@@ -12,6 +12,8 @@ from apps.core.rendering.formats import format_utc
 from apps.core.rendering.sections import NOTHING, Banner, Charts, Facts, Highlight, Section, Table
 from apps.core.states import Colour
 from apps.core.units import MB
+from apps.fleet.limits import EffectiveLimit
+from apps.fleet.models import Limit
 
 _PHASE_LABELS = {
     "queued": "queue wait",
@@ -38,7 +40,7 @@ def build_outcome(measurement: Measurement) -> Iterator[Banner]:
     """Yield the result in one sentence, or the progress so far, and a warning if the evidence is stale."""
     state = MeasurementState(measurement.state)
     if recommended := measurement.evidence.recommendation:
-        text = f"{describe_limit(dict(recommended))}, for {recommended.jobs_per_s:.2f} jobs/s"
+        text = f"{describe_limit(recommended)}, for {recommended.jobs_per_s:.2f} jobs/s"
         note = "More hosts would not raise the ceiling for the whole fleet." if recommended.ceiling else ""
         yield Banner("Recommended limit", text, state.colour, note)
     elif state == MeasurementState.CONCLUSIVE:
@@ -120,7 +122,11 @@ def build_details(measurement: Measurement) -> Iterator[Section]:
     yield from _build_folded_tables(evidence)
 
 
-def describe_limit(limit: Mapping[str, Any]) -> str:
+def describe_limit(limit: Limit | EffectiveLimit | Recommendation) -> str:
+    return describe_limit_json({"per_host": limit.per_host, "per_group": limit.per_group, "ceiling": limit.ceiling})
+
+
+def describe_limit_json(limit: Mapping[str, Any]) -> str:
     ceiling = f", {limit['ceiling']} in the whole fleet" if limit.get("ceiling") else ""
     return f"{limit['per_host']} per host, {limit['per_group']} per group{ceiling}"
 

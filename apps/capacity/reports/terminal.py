@@ -73,7 +73,7 @@ def render_request(request: JsonDocument) -> TerminalOutput:
 
 
 def _describe_settings(limit: JsonDocument) -> str:
-    text, action = sections.describe_limit(limit), limit["on_margin_lost"]
+    text, action = sections.describe_limit_json(limit), limit["on_margin_lost"]
     return f"{text}; {action} below {limit['emergency_memory'] * 100:g}% of memory" if action else text
 
 

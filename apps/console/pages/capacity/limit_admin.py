@@ -89,12 +89,12 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
 
     def act(form: LowerLimitForm) -> HttpResponse:
         lowered = limit_services.lower_limits(get_user(request), workload_class, **form.cleaned_data)
-        descriptions = dict.fromkeys(describe_limit(vars(limit)) for limit in lowered)
+        descriptions = dict.fromkeys(map(describe_limit, lowered))
         messages.success(request, f"Lowered to {'; '.join(descriptions)}.")
         return redirect(cells.object_url(workload_class))
 
     in_force = limit_services.get_limits_in_force().filter(workload_class=workload_class).order_by("id")
-    described = "; ".join(describe_limit(vars(limit)) for limit in in_force)
+    described = "; ".join(map(describe_limit, in_force))
     notice = Banner(
         f"Lower the limit of the class {workload_class}?",
         "It takes effect at once, on every host, and running jobs finish. What you leave empty stays as it is.\n"
@@ -132,7 +132,7 @@ class LimitAdmin(CapacityAdmin):
         return rows.annotate(causes=Subquery(staleness.values("causes")), is_left=Exists(_RELEASE_LEFT))
 
     def limit(self, limit: Limit) -> str:
-        return cells.link(limit, describe_limit(vars(limit)))
+        return cells.link(limit, describe_limit(limit))
 
     @admin.display(description="Basis")
     def status(self, limit: "LimitRow") -> str:

@@ -16,7 +16,13 @@ from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
 from apps.capacity.limits.services import OVERTAKEN_MESSAGE, LimitSettings
 from apps.capacity.models import LimitRequest, Measurement
-from apps.capacity.reports.sections import build_findings, build_stale_banner, build_steps, describe_limit
+from apps.capacity.reports.sections import (
+    build_findings,
+    build_stale_banner,
+    build_steps,
+    describe_limit,
+    describe_limit_json,
+)
 from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, handle_form
@@ -61,8 +67,8 @@ def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpRe
     recommended, in_force = measurement.evidence.recommendation, limit_services.get_settings_in_force(measurement)
     assert recommended is not None
     notice = Banner(
-        f"The evidence supports {describe_limit(dict(recommended))}",
-        f"{recommended.margin}\nIn force now: {describe_limit(in_force)} ({in_force['basis']}).",
+        f"The evidence supports {describe_limit(recommended)}",
+        f"{recommended.margin}\nIn force now: {describe_limit_json(in_force)} ({in_force['basis']}).",
         Colour.INFO,
         "An approver decides. A request that only lowers an approved limit takes effect at once.",
     )
@@ -192,7 +198,7 @@ class LimitRequestAdmin(CapacityAdmin):
             messages.success(request, "Approved. The limit is in force.")
             return redirect(cells.object_url(limit_request))
 
-        old, new = map(describe_limit, _get_old_and_new_limits(limit_request))
+        old, new = map(describe_limit_json, _get_old_and_new_limits(limit_request))
         note = ""
         if user == limit_request.requested_by:
             warning = limit_services.get_own_approval_warning(user, limit_request)

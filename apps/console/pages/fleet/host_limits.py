@@ -158,6 +158,6 @@ def class_limits_table(workload_class: WorkloadClass, refreshed: Sequence[Limit]
         hosts_by_limit.setdefault((host.shape, replace(allowed, basis=LimitBasis(basis))), []).append(host)
     rows = []
     for (shape, applied), matching in hosts_by_limit.items():
-        limit = cells.spaced(describe_limit(vars(applied)), cells.state(LimitBasis(applied.basis)))
+        limit = cells.spaced(describe_limit(applied), cells.state(LimitBasis(applied.basis)))
         rows.append(Row(matching[0].pk, [limit, shape, cells.wrapped(cells.links(matching))]))
     return Table("Limits in force", ["Limit", "Host shape", "Hosts"], rows, "No host may run this class yet.")

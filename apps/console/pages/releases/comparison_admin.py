@@ -140,7 +140,7 @@ class ComparisonAdmin(RolloutAdmin):
         }
         yield Banner(str(state.label), comparison.progress, state.colour, notes.get(state, ""))
         if accepted:
-            limit = cells.spaced("With", cells.link(accepted.limit, describe_limit(vars(accepted.limit))))
+            limit = cells.spaced("With", cells.link(accepted.limit, describe_limit(accepted.limit)))
             yield Banner(f"{accepted.owner} accepted this regression", accepted.reason, Colour.WARNING, limit)
         if state in _VERDICTS and (changes := gate.get_stale_reasons(comparison)):
             yield Banner("This evidence is stale", "\n".join(changes), Colour.WARNING, "The gate does not count it.")
@@ -172,7 +172,7 @@ class ComparisonAdmin(RolloutAdmin):
     def accept(self, request: HttpRequest, comparison: Comparison) -> HttpResponse:
         rollout_permissions.require_can_accept(get_user(request), comparison.workload_class)
         limit = gate.get_candidate_limit(comparison)
-        effect = limit and f"It will no longer hold “{comparison.release}” back, at {describe_limit(vars(limit))}."
+        effect = limit and f"It will no longer hold “{comparison.release}” back, at {describe_limit(limit)}."
         text = f"{comparison.progress}\n{effect or _NEEDS_LIMIT_NOTE}"
         note = "Your name and your reason stay in the record. No job moves yet."
         notice = Banner(f"Accept this regression for {get_place(comparison)}?", text, Colour.WARNING, note)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from django.contrib.auth.models import User
 from django.db.models import Q
 
-from apps.capacity.reports.sections import describe_limit
+from apps.capacity.reports.sections import describe_limit_json
 from apps.console.components import cells
 from apps.console.components.changelist import condition_filter
 from apps.console.pages.releases.gate_steps import STEP_LABELS, lazy_empty_message, with_evidence_links
@@ -29,7 +29,7 @@ def _evidence_table(promotion: Promotion) -> Table:
 def _limits_table(promotion: Promotion) -> Table:
     rows = []
     for limit in promotion.limits:
-        link = cells.anchor(cells.url(Limit, "change", limit["id"]), describe_limit(limit))
+        link = cells.anchor(cells.url(Limit, "change", limit["id"]), describe_limit_json(limit))
         rows.append(Row(limit["id"], [link, limit["shape"] or "any"]))
     empty = "None was approved, so each host's provisional one applied."
     return Table("Limits that came into force", ["Limit", "Host shape"], rows, empty)

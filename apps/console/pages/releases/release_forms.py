@@ -139,7 +139,7 @@ def _require_open_gate(place: ClassRegion, release: Release) -> None:
 
 def _describe_limits(place: ClassRegion, release: Release) -> str:
     in_force = limit_services.get_limits_in_force().filter(**place.lookup, release=release).order_by("id")
-    return "; ".join(describe_limit(vars(limit)) for limit in in_force) or "the provisional limit"
+    return "; ".join(map(describe_limit, in_force)) or "the provisional limit"
 
 
 def compare_view(request: HttpRequest, release: Release) -> HttpResponse:
