@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from playwright.async_api import Error as PlaywrightError
@@ -62,6 +62,16 @@ def get_error_message(error: PlaywrightError) -> str:
     if several := re.match(r"strict mode violation: .*? resolved to (\d+) elements", text, re.S):
         return f"The selector matches {several[1]} elements, and must match one. Add ` >> nth=0` for the first."
     return text.strip()
+
+
+@contextlib.contextmanager
+def suppress_if(condition: Callable[[], bool]) -> Iterator[None]:
+    """Suppress a Playwright error if the condition, such as `page.is_closed`, holds once the error has been raised."""
+    try:
+        yield
+    except PlaywrightError:
+        if not condition():
+            raise
 
 
 @contextlib.contextmanager

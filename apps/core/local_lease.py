@@ -1,6 +1,7 @@
 """The worker's in-memory copy of an attempt's lease."""
 
 import asyncio
+import contextlib
 import time
 from enum import IntEnum, auto
 
@@ -61,8 +62,6 @@ class LocalLease:
         while self._stop_reason is None:
             if self.lapsed:
                 return LEASE_LAPSED
-            try:
+            with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), self._until - time.monotonic())
-            except TimeoutError:
-                continue
         return self._stop_reason

@@ -90,8 +90,7 @@ class Dialer:
         try:
             return await GuardedSocket.connect(address, port, self._guard)
         except OSError as error:
-            if fault := host_faults.from_exception(error):
-                raise JobFailed(fault) from error
+            host_faults.raise_if_host_fault(error)
             if error.errno in (errno.EADDRNOTAVAIL, errno.EADDRINUSE) and _has_source_address(address, port):
                 raise JobFailed(host_faults.OUT_OF_PORTS) from error
             raise
@@ -116,8 +115,7 @@ class Dialer:
                 if loser is not winner:
                     loser.cancel()
                     loser.add_done_callback(_close_if_connected)
-        # Report a host fault first, since that address may work. A refusal says more than the other family's "no
-        # route".
+        # Report a host fault first, as that address may work. A refusal says more than the other family's "no route".
         causes = (JobFailed, ConnectionRefusedError)
         failed = (task for cause in causes for task in tries if isinstance(task.exception(), cause))
         return (winner or next(failed, tries[0])).result()

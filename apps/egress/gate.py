@@ -78,8 +78,7 @@ class Gate:
         """With `listed_only`, for a browser without the sandbox, a destination that is not listed ends the job."""
         self.traffic = Traffic()
         self.denied: dict[str, str] = {}
-        """The reason by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts every connection.
-        """
+        """The reason by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts all connections."""
         self.on_host_fault: Callable[[Failure], None] = lambda _: None
         """Called when a connection fails because the host lacks a resource or the sandbox. The page is incomplete."""
         self._rules = rules
@@ -96,12 +95,6 @@ class Gate:
         self._listener.setblocking(False)
         self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
         self._background_tasks = [asyncio.create_task(self._accept())]
-
-    @classmethod
-    async def open(cls, rules: RouteRules, lease: LocalLease, resolve: Resolver = system_resolver) -> "Gate":
-        gate = cls(rules, resolve)
-        gate.admit(lease)
-        return gate
 
     def admit(self, lease: LocalLease) -> None:
         assert self._lease is None

@@ -11,9 +11,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from apps.core.failures import JobFailed
 from apps.egress.ip_ranges import Address
-from apps.machine import host_faults
+from apps.machine.host_faults import raise_if_host_fault
 
 CHUNK_BYTES = 128 * 1024
 
@@ -56,7 +55,7 @@ class GuardedSocket:
         try:
             return self._socket.recv(CHUNK_BYTES)
         except OSError as error:
-            _raise_host_fault(error)
+            raise_if_host_fault(error)  # callers take any OSError for a peer that has hung up
             raise
 
     async def read_exactly(self, size: int) -> bytes:
@@ -98,7 +97,7 @@ class GuardedSocket:
         except BlockingIOError:
             return memoryview(data)
         except OSError as error:
-            _raise_host_fault(error)
+            raise_if_host_fault(error)
             raise
 
     async def copy_to(self, sink: "GuardedSocket") -> None:
@@ -144,12 +143,6 @@ class GuardedSocket:
         with suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
-
-
-def _raise_host_fault(error: OSError) -> None:
-    """Raise JobFailed if the host is at fault, since callers take any OSError for a peer that has hung up."""
-    if fault := host_faults.from_exception(error):
-        raise JobFailed(fault) from error
 
 
 async def relay(browser: GuardedSocket, site: GuardedSocket) -> None:

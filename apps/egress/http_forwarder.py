@@ -42,8 +42,7 @@ class HttpForwarder:
         """Send the request to the proxy, then wait until the browser disconnects."""
         event: h11.Event = self._build_proxy_request(request)
         while True:
-            # A proxy may respond and disconnect before it has read a whole upload. `_relay_response` reports the
-            # result.
+            # A proxy may respond and disconnect before it has read a whole upload. `_relay_response` reports that.
             if proxy.state.our_state is not h11.ERROR:
                 with suppress(OSError):
                     await proxy.send(event)
@@ -78,8 +77,7 @@ class HttpForwarder:
     def _build_proxy_request(self, request: h11.Request) -> h11.Request:
         """Build the request for the proxy. Its URL names the checked host, whatever the browser's request says.
 
-        It cannot name the checked address: a proxy replaces `Host` with the URL's, and the site needs its own name
-        there.
+        It cannot name the checked address: a proxy replaces `Host` with the URL's, and the site needs its own name.
         """
         if not request.target.startswith(b"/"):
             raise h11.RemoteProtocolError("the request's target is not a path")

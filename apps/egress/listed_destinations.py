@@ -24,7 +24,7 @@ class DestinationUnlisted(Exception):
 
 
 def check_listed(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> list[Address]:
-    """Return the listed ones among the addresses that the route allows, or raise Unlisted.
+    """Return the listed ones among the addresses that the route allows, or raise DestinationUnlisted.
 
     With no addresses, the name has not been looked up. It passes only if it is listed or could resolve into a listed
     range, and in that case the caller must check again after the look-up.

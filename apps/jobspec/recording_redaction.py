@@ -113,9 +113,8 @@ def restore_typed_text(submitted: StoredJson, stored: StoredJson | None) -> Stor
         if same := originals[_to_json(step)]:
             step = same.pop(0)
         elif HIDDEN in (step.get("value"), step.get("key")) or _has_hidden_part(step):
-            raise _step_error(
-                index, step, f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full."
-            )
+            why = f"{HIDDEN} keeps what is stored, and no such step is stored. Give it in full."
+            raise _step_error(index, step, why)
         steps.append(step)
     if stored and "title" in stored and submitted.get("title") == hide_typed_text(stored)["title"]:
         return submitted | {"steps": steps, "title": stored["title"]}
@@ -210,9 +209,8 @@ def _remove_typed_text(index: int, step: StoredJson, typed: TypedText, in_select
         raise _step_error(index, step, "It types the same text as a step in `secrets`. Name it there too.")
     needed = [step.get(name) for name in ("expression", "properties", "attributes")]
     if (chains and not step["selectors"]) or typed.is_in(needed) or typed.is_in_query(step.get("url", "")):
-        raise _step_error(
-            index, step, "It holds the text that `secrets` replaces, which would be stored. Take that out."
-        )
+        why = "It holds the text that `secrets` replaces, which would be stored. Take that out."
+        raise _step_error(index, step, why)
 
 
 def _step_error(index: int, step: StoredJson, why: str) -> Invalid:

@@ -122,12 +122,8 @@ def _resolve_location(location: FieldPath, data: Any, missing: bool) -> FieldPat
             data, tag_passed = _get_at(data, (part,)), False
         elif not (last and missing):
             continue
-        place.append(_truncate(part))
+        place.append(part[:100] + "…" if isinstance(part, str) and len(part) > 100 else part)
     return tuple(place)
-
-
-def _truncate(part: str | int) -> str | int:
-    return part[:100] + "…" if isinstance(part, str) and len(part) > 100 else part
 
 
 def _get_at(data: Any, place: FieldPath) -> Any:

@@ -18,7 +18,7 @@ import platformdirs
 from apps.core.errors import Unavailable
 from apps.core.system import program_copies
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SHELLS = ("chromium-headless-shell", "chrome-headless-shell", "headless_shell")
 _FULL_BROWSERS = ("chromium", "chromium-browser", "google-chrome-stable", "google-chrome")
@@ -119,14 +119,14 @@ def store_build(path: Path) -> Build:
         try:
             copy = program_copies.ensure_copy(folder)
         except OSError as error:
-            log.warning("Could not copy the browser, so it runs in place and an upgrade can change it: %s", error)
+            logger.warning("Could not copy the browser, so it runs in place and an upgrade can change it: %s", error)
         else:
             relative_path = path.relative_to(folder)
             # One folder can hold two builds: the full browser and the headless shell.
             digest = hashlib.sha256(os.fsencode(program_copies.get_digest(copy) / relative_path)).hexdigest()
             return _record_build(Build(copy / relative_path, version, digest), original=path)
     else:
-        log.warning("%s", build_wrapper_warning(path))
+        logger.warning("%s", build_wrapper_warning(path))
     return _record_build(Build(path, version, _digest_in_place(path, version)))
 
 
@@ -165,9 +165,8 @@ def _record_build(build: Build, original: Path | None = None) -> Build:
         if original and not program_copies.find_containing_copy(original):
             program_copies.write_note(f"original of {build.path}", json.dumps(str(original)))
     except OSError as error:
-        raise Unavailable(
-            f"Cannot record the browser's build in {program_copies.get_root()}: {error.strerror}."
-        ) from error
+        root = program_copies.get_root()
+        raise Unavailable(f"Cannot record the browser's build in {root}: {error.strerror}.") from error
     return build
 
 

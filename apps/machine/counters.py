@@ -29,7 +29,7 @@ class Counters:
         return min(1, max(self.cpu_s - before.cpu_s, by_quota) / (self.at - before.at))
 
     def stall_since(self, before: "Counters") -> float | None:
-        """The share of the time in which some process was waiting for a CPU."""
+        """Return the fraction of the time in which some process was waiting for a CPU."""
         if self.cpu_stall_s is None or before.cpu_stall_s is None:
             return None
         return min(1, (self.cpu_stall_s - before.cpu_stall_s) / (self.at - before.at))

@@ -8,7 +8,7 @@ import os
 import re
 import socket
 
-from apps.core.failures import ErrorKind, Failure
+from apps.core.failures import ErrorKind, Failure, JobFailed
 
 OUT_OF_SOCKETS = "out_of_sockets"
 
@@ -51,6 +51,12 @@ def from_exception(error: BaseException | None) -> Failure | None:
         return Failure(ErrorKind.INFRASTRUCTURE, OUT_OF_SOCKETS, f"The worker could not use a socket or file: {cause}.")
     by_errno = {errno.ENOMEM: OUT_OF_MEMORY, errno.ENOSPC: DISK_FULL, errno.EDQUOT: DISK_FULL}
     return by_errno.get(error.errno or 0)
+
+
+def raise_if_host_fault(error: BaseException) -> None:
+    """Raise JobFailed if the host is at fault, so that no caller blames the site or the job for the error."""
+    if fault := from_exception(error):
+        raise JobFailed(fault) from error
 
 
 def from_net_error(url: str, error: str) -> Failure | None:

@@ -32,9 +32,8 @@ def validate_options(options: Sequence[str]) -> list[str]:
     """Validate the options and return them sorted, so that the same options make the same release."""
     for option in options:
         if option.partition("=")[0] not in ALLOWED or not re.fullmatch(r"[\w-]+(=[\w.-]{1,40})?", option, re.ASCII):
-            raise Invalid(
-                f"{option[:100]!r} is not an option that a release may have: {', '.join(ALLOWED)}.", "--option"
-            )
+            message = f"{option[:100]!r} is not an option that a release may have: {', '.join(ALLOWED)}."
+            raise Invalid(message, "--option")
     if len({option.partition("=")[0] for option in set(options)}) < len(set(options)):
         raise Invalid("An option is given twice, with two values.", "--option")
     return sorted(set(options))

@@ -108,15 +108,12 @@ def _read_memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
 
 def get_cgroup_folders(root: Path) -> tuple[Path, ...]:
     """Return this process's cgroups for CPU, memory and pids, and their parents as far up as they are mounted."""
-    return _get_cached_folders(root, read_text_or_empty(root, "proc/self/cgroup"))
+    return _find_folders(root, read_text_or_empty(root, "proc/self/cgroup"))
 
 
 @lru_cache(maxsize=1)
-def _get_cached_folders(root: Path, memberships: str) -> tuple[Path, ...]:
-    return tuple(_find_folders(root, memberships))
-
-
-def _find_folders(root: Path, memberships: str) -> Iterator[Path]:
+def _find_folders(root: Path, memberships: str) -> tuple[Path, ...]:
+    folders: list[Path] = []
     paths: dict[str, PurePosixPath] = {}
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
@@ -133,7 +130,8 @@ def _find_folders(root: Path, memberships: str) -> Iterator[Path]:
         for own in (paths[controller] for controller in wanted & paths.keys()):
             # A container may be told its path on the host, while only its own cgroup is mounted.
             inside = own.relative_to(mounted) if own.is_relative_to(mounted) else PurePosixPath()
-            yield from (top / level for level in (inside, *inside.parents) if ".." not in level.parts)
+            folders += [top / level for level in (inside, *inside.parents) if ".." not in level.parts]
+    return tuple(folders)
 
 
 def _unescape(field: str) -> str:
@@ -141,7 +139,7 @@ def _unescape(field: str) -> str:
 
 
 def read_text_or_empty(*path: Path | str) -> str:
-    """Read a cgroup file, or return "" if it is missing or unreadable. pathlib would take most of the time."""
+    """Read a file of /proc or a cgroup, or return "" if it is unreadable. pathlib would take most of the time."""
     try:
         with io.FileIO("/".join(map(str, path))) as file:
             return os.fsdecode(file.readall()).strip()

@@ -18,6 +18,7 @@ from typing import Self, TypeVar
 from apps.core.errors import Invalid
 from apps.core.system import program_copies
 from apps.machine import browser_builds
+from apps.machine.resources import read_text_or_empty
 
 logger = logging.getLogger(__name__)
 
@@ -183,7 +184,7 @@ def _diagnose(executable: Path) -> SandboxProblem:
             )
     # A container sees this sysctl too, but it applies only to processes that no AppArmor profile confines.
     is_restricted = _read_sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1"
-    if is_restricted and "(enforce)" not in _read_proc("self/attr/current"):
+    if is_restricted and "(enforce)" not in read_text_or_empty(_PROC, "self/attr/current"):
         return SandboxProblem(
             "The sandbox needs user namespaces, and AppArmor allows them only to programs that have a profile.",
             f"To enable it, run this and restart Loadline: {_build_apparmor_command(executable)}",
@@ -196,15 +197,7 @@ def _diagnose(executable: Path) -> SandboxProblem:
 
 
 def _read_sysctl(name: str) -> str:
-    return _read_proc(f"sys/{name.replace('.', '/')}")
-
-
-def _read_proc(name: str) -> str:
-    """Return the content of a file in /proc, or an empty string if this system has no such file."""
-    try:
-        return (_PROC / name).read_text().strip()
-    except OSError:
-        return ""
+    return read_text_or_empty(_PROC, "sys", name.replace(".", "/"))
 
 
 def _build_apparmor_command(executable: Path) -> str:

@@ -6,7 +6,7 @@ Such an iframe is painted only while it is in view, so it is scrolled through an
 import asyncio
 import contextlib
 import io
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from PIL import Image
@@ -14,6 +14,7 @@ from playwright.async_api import ElementHandle, Frame, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.capture.render_wait import STALL_S, RenderWaiter
+from apps.browser.failures import suppress_if
 from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
@@ -45,8 +46,7 @@ _CLIPPED_EDGES = """element => matchMedia("(scripting: none)").matches ? [0, 0, 
   }, {rootMargin: "10000000px"});
   observer.observe(element);
 })"""
-# Fixed and sticky elements would appear in every tile. Move each back to its place in the page's screenshot, or hide
-# it.
+# Fixed and sticky elements would appear in every tile. Move each back to its place in the screenshot, or hide it.
 _PIN_FIXED_ELEMENTS = f"""frame => {{
   {ELEMENTS}
   const ancestors = new Set(), changes = [];
@@ -100,7 +100,7 @@ async def find_outermost(
 ) -> list[Iframe]:
     iframes = []
     for frame in parent.child_frames:
-        with _suppress_if_detached(frame):
+        with suppress_if(frame.is_detached):
             if not frame.url or not await (element := await frame.frame_element()).evaluate(_IS_SHOWN):
                 continue
             if not await is_wanted(frame, element):
@@ -132,15 +132,6 @@ def _inset(x: float, y: float, width: float, height: float, insets: list[float])
     return Box.enclosing(x + left, y + top, width - left - right, height - top - bottom)
 
 
-@contextlib.contextmanager
-def _suppress_if_detached(frame: Frame) -> Iterator[None]:
-    try:
-        yield
-    except PlaywrightError:
-        if not frame.is_detached():
-            raise
-
-
 class IframeCapturer:
     def __init__(self, tab: Tab, animations: str, scale: float, shoot: Callable[[], Awaitable[bytes]]) -> None:
         """`shoot` returns a PNG of the viewport."""
@@ -151,17 +142,10 @@ class IframeCapturer:
 
     async def capture_tiles(self, iframe: Iframe, box: Box) -> Tiles:
         """Capture the part of the iframe that is within `box`. Return each tile with its position on the page."""
-        tab = self._tab
-        x, y = await tab.call("() => [scrollX, scrollY]")
-        try:
+        x, y = await self._tab.call("() => [scrollX, scrollY]")
+        async with self._tab.restore_afterwards(lambda: self._tab.call(_SCROLL_TO, x, y)):
             tiles = await self._scan(iframe, box)
-            if iframe.frame.is_detached():
-                tiles = await self._scan_replacement(iframe, box)
-        except BaseException:
-            tab.monitor.spawn(tab.call(_SCROLL_TO, x, y))  # not awaited, since the page may be unresponsive
-            raise
-        await tab.call(_SCROLL_TO, x, y)
-        return tiles
+            return await self._scan_replacement(iframe, box) if iframe.frame.is_detached() else tiles
 
     async def _scan_replacement(self, removed: Iframe, box: Box) -> Tiles:
         """Capture a removed iframe's replacement. An advertisement is often replaced as it comes into view."""
@@ -178,7 +162,7 @@ class IframeCapturer:
     async def _scan(self, iframe: Iframe, box: Box) -> Tiles:
         page, viewport = await get_layout(self._tab)
         screen, tiles = viewport._replace(x=0, y=0), []
-        with _suppress_if_detached(iframe.frame):
+        with suppress_if(iframe.frame.is_detached):
             reach = viewport if await iframe.element.evaluate(_IS_FIXED) else page
             area = (await _get_unclipped_box(iframe)).intersect(box).intersect(reach)
             pins = await iframe.element.evaluate_handle(_PIN_FIXED_ELEMENTS)
@@ -197,7 +181,8 @@ class IframeCapturer:
 
         before = await on_screen()
         if before != (visible := before.intersect(screen)):
-            left, top = (visible.width != before.width) * before.x, (visible.height != before.height) * before.y
+            left = before.x if visible.width != before.width else 0
+            top = before.y if visible.height != before.height else 0
             await tab.call(_SCROLL_BY, left, top)
             await pins.evaluate(_APPLY_PINS)
         is_in_view = await self.wait_for_render(iframe)
@@ -241,8 +226,7 @@ class IframeCapturer:
         return True
 
 
-@contextlib.asynccontextmanager
-async def undo_afterwards(tab: Tab, changes: list[JSHandle]) -> AsyncIterator[None]:
+def undo_afterwards(tab: Tab, changes: list[JSHandle]) -> contextlib.AbstractAsyncContextManager[None]:
     """Call `cancel()` on each of the JavaScript handles when the block ends."""
 
     async def undo() -> None:
@@ -250,12 +234,7 @@ async def undo_afterwards(tab: Tab, changes: list[JSHandle]) -> AsyncIterator[No
             with contextlib.suppress(PlaywrightError):  # its document has gone
                 await change.evaluate("change => change.cancel()")
 
-    try:
-        yield
-    except BaseException:
-        tab.monitor.spawn(undo())
-        raise
-    await undo()
+    return tab.restore_afterwards(undo)
 
 
 def _crop(shot: bytes, box: Box) -> bytes:

@@ -87,11 +87,8 @@ def inline_assets(template: str, spec: AttemptSpec, warn: Callable[[str, str], N
         if text.startswith("<!--"):
             return text
         if tag := re.match(r"<(img|image|link)\s", text, re.I):
-            resource_type = "stylesheet" if tag[1].lower() == "link" else "image"
-            text = _SOURCE.sub(
-                lambda source: f'{source[1]}"{url}"' if (url := to_data_url(source[2], resource_type)) else source[0],
-                text,
-            )
+            kind = "stylesheet" if tag[1].lower() == "link" else "image"
+            text = _SOURCE.sub(lambda src: f'{src[1]}"{url}"' if (url := to_data_url(src[2], kind)) else src[0], text)
         return _CSS_URL.sub(in_css, text)
 
     return _MARKUP.sub(in_markup, template)

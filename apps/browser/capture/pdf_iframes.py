@@ -15,7 +15,7 @@ from apps.browser.capture import iframes
 from apps.browser.capture.iframes import Iframe, IframeCapturer
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.page.geometry import Box, Tiles, get_layout
-from apps.browser.page.tab import Tab
+from apps.browser.page.tab import Tab, open_frame_session
 
 # Only a media query listener that fires during printing sees the page as it is laid out on the paper.
 _MEASURE_ON_PAPER = """iframe => {
@@ -78,12 +78,8 @@ async def find_unprintable(tab: Tab) -> list[Iframe]:
 
 
 async def _is_in_another_process(frame: Frame, _: ElementHandle) -> bool:
-    try:
-        # it ends with the context; detaching would wait for the frame
-        await frame.page.context.new_cdp_session(frame)
-    except PlaywrightError:
-        return False
-    return True
+    # The session ends with the context. Detaching it would wait for the frame.
+    return await open_frame_session(frame) is not None
 
 
 async def print_with_screenshots(
@@ -115,12 +111,11 @@ async def print_with_screenshots(
                 sizes[iframe] = size
         data = await print_out()
         for iframe in blank:
+            url = iframe.frame.url
             if iframe not in sizes or iframe.frame.is_detached():
-                tab.monitor.warn("content_clipped", f"The frame {iframe.frame.url} could not be printed, and is blank.")
+                tab.monitor.warn("content_clipped", f"The frame {url} could not be printed, and is blank.")
             elif await gauges[iframe].evaluate("gauge => gauge.isSure && gauge.size") != sizes[iframe]:
-                tab.monitor.warn(
-                    "content_clipped", f"The picture of the frame {iframe.frame.url} may not fill its place."
-                )
+                tab.monitor.warn("content_clipped", f"The picture of the frame {url} may not fill its place.")
     return data
 
 

@@ -136,7 +136,6 @@ _BEGIN = f"""() => {{
     return {{...printed, opened: more && scrollers.filter(open).length > 0}};
   }};
 }}"""
-_MEASURE = "more => paper.getResult(more)"
 _END = """() => {
   const {undo, opened, query, x, y} = paper;
   query.onchange = globalThis.paper = null;
@@ -178,7 +177,7 @@ async def prepare_to_scale(tab: Tab) -> None:
 
 async def measure(tab: Tab, open_more: bool = False) -> PrintMeasurement:
     """Measure the latest print. With `open_more`, also expand the elements that still scroll."""
-    return PrintMeasurement(**await tab.call(_MEASURE, open_more))
+    return PrintMeasurement(**await tab.call("more => paper.getResult(more)", open_more))
 
 
 async def end(tab: Tab) -> None:

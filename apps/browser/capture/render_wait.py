@@ -26,7 +26,6 @@ _FOLLOW_S = 8
 _REQUESTS_S = 3
 _POLL_S = 0.03
 _CONTENT_TYPES = ("image", "xhr", "fetch", "document", "script", "stylesheet")
-_RESOURCE_LABELS = {"document": "frame"}
 # Two animation frames, since observers are notified in a task after the first. An iframe out of view gets no animation
 # frames, so only the top document waits.
 _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
@@ -208,7 +207,7 @@ class RenderWaiter:
 
     def _give_up(self, *requests: Request) -> None:
         for request in requests:
-            label = _RESOURCE_LABELS.get(request.resource_type, request.resource_type)
+            label = "frame" if request.resource_type == "document" else request.resource_type
             ending = ", so another was used" if label == "font" else " in time"
             self._tab.monitor.forget(request)
             self._tab.monitor.warn("resource_failed", f"The {label} {request.url} did not arrive{ending}.")

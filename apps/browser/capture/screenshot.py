@@ -63,9 +63,7 @@ class Screenshotter:
 
     async def _capture_box(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
         self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
-        if not options.omit_background:
-            return await self._capture_with_iframes(tab, options, box)
-        async with _transparent_background(tab):
+        async with _transparent_background(tab) if options.omit_background else contextlib.nullcontext():
             return await self._capture_with_iframes(tab, options, box)
 
     async def take_immediately(self, tab: Tab) -> bytes:
@@ -133,9 +131,8 @@ class Screenshotter:
         if clip:
             return _clip_to_page(tab, clip, page, "`clip`")
         if await scrolling.has_hidden_overflow(tab):
-            tab.monitor.warn(
-                "content_clipped", "The page scrolls inside an element; a taller `viewport` shows more of it."
-            )
+            message = "The page scrolls inside an element; a taller `viewport` shows more of it."
+            tab.monitor.warn("content_clipped", message)
         return page._replace(height=min(page.height, int(end or page.height)))
 
     async def _prepare_element_box(self, tab: Tab, waiter: RenderWaiter, element: Locator) -> Box:

@@ -109,10 +109,7 @@ _UNMASK = "({undo}) => undo.splice(0).reverse().forEach(step => step())"
 
 
 async def mark_field(field: Locator, is_secret: bool) -> None:
-    """Record whether a field holds a secret.
-
-    A page may reformat typed text, such as a card number, so it may not match.
-    """
+    """Record whether a field holds a secret. Its text may not match, since a page may reformat a card number."""
     await field.evaluate(f"(field, isSecret) => {{ (field.control ?? field)[{_TYPED}] = isSecret; }}", is_secret)
 
 
@@ -122,17 +119,13 @@ async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -
         yield
         return
     handles: list[JSHandle] = []
-    try:
+    async with tab.restore_afterwards(lambda: _unmask(handles)):
         is_visible = await _mask_frame(tab.page.main_frame, builder.redact, links, handles)
         for frame in tab.page.frames[1:]:
             with contextlib.suppress(PlaywrightError, TimeoutError):  # it may be detached, or never have loaded
                 async with asyncio.timeout(_FRAME_S if not frame.url else None):
                     is_visible |= await _mask_frame(frame, builder.redact, links, handles)
         yield
-    except BaseException:
-        tab.monitor.spawn(_unmask(handles))  # not awaited, since the page may be unresponsive
-        raise
-    await _unmask(handles)
     if is_visible:
         builder.warn_redacted("a PDF" if links else "a screenshot")
 

@@ -1,17 +1,22 @@
 """Stitches a screenshot together from its tiles."""
 
 import io
+import struct
 import threading
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageChops
 from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from apps.browser.capture import png
 from apps.browser.page.geometry import Box, Tiles
 
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_COLOR_TYPES = {"RGB": 2, "RGBA": 6}
+_PNG_FILTER_UP = b"\x02"
+"""Each byte of the row is stored as its difference from the byte above."""
 _STRIP_PIXELS = 250_000
 _STITCH_LOCK = threading.Lock()
 """A stitched image takes up to half a gigabyte, so only one is made at a time."""
@@ -25,7 +30,7 @@ def stitch_grid(rows: list[list[bytes]], encoding: dict[str, Any], transparent: 
         mode = "RGBA" if transparent else "RGB"
         strips = _iter_strips(tiles, mode, size[0])
         if encoding["format"] == "png":
-            return png.encode_strips(mode, size, strips)
+            return _encode_png(mode, size, strips)
         image, top = Image.new(mode, size), 0
         for strip in strips:
             image.paste(strip, (0, top))
@@ -46,6 +51,29 @@ def _iter_strips(tiles: list[list[ImageFile]], mode: str, width: int) -> Iterato
             yield strip
         for tile in row:
             tile.close()
+
+
+def _encode_png(mode: str, size: tuple[int, int], strips: Iterable[Image.Image]) -> bytes:
+    """Encode full-width strips, from the top down, as one PNG. Pillow can only encode an image that is in memory."""
+    output, compressor = io.BytesIO(), zlib.compressobj(level=1)
+    output.write(_PNG_SIGNATURE)
+    _write_chunk(output, b"IHDR", struct.pack(">IIBBBBB", *size, 8, _PNG_COLOR_TYPES[mode], 0, 0, 0))
+    last_row = Image.new(mode, (size[0], 1))
+    for strip in strips:
+        above = strip.crop((0, -1, strip.width, strip.height - 1))
+        above.paste(last_row)
+        last_row = strip.crop((0, strip.height - 1, strip.width, strip.height))
+        pixels, stride = ImageChops.subtract_modulo(strip, above).tobytes(), strip.width * len(mode)
+        rows = b"".join(_PNG_FILTER_UP + pixels[start : start + stride] for start in range(0, len(pixels), stride))
+        if compressed := compressor.compress(rows):
+            _write_chunk(output, b"IDAT", compressed)
+    _write_chunk(output, b"IDAT", compressor.flush())
+    _write_chunk(output, b"IEND", b"")
+    return output.getvalue()
+
+
+def _write_chunk(output: io.BytesIO, kind: bytes, data: bytes) -> None:
+    output.writelines((struct.pack(">I", len(data)), kind, data, struct.pack(">I", zlib.crc32(data, zlib.crc32(kind)))))
 
 
 def overlay_tiles(

@@ -67,8 +67,7 @@ class Chromium:
         chromium = cls(folder, options)
         try:
             async with asyncio.timeout(LAUNCH_S):
-                await chromium._start(executable)
-                await chromium._start_monitors(margin)
+                await chromium._start(executable, margin)
         except BaseException as error:
             await chromium._kill()
             if isinstance(error, TimeoutError):
@@ -77,14 +76,6 @@ class Chromium:
                 raise LaunchFailed(f"{executable} did not start: {_first_line(error)}") from error
             raise
         return chromium
-
-    @property
-    def sandboxed(self) -> bool:
-        return self.sandbox.is_on
-
-    @property
-    def sandbox_note(self) -> str:
-        return self.sandbox.note
 
     @property
     def connected(self) -> bool:
@@ -133,7 +124,7 @@ class Chromium:
             async with asyncio.timeout(CLOSE_S):
                 await self._driver.stop()
 
-    async def _start(self, executable: Path) -> None:
+    async def _start(self, executable: Path, margin: float) -> None:
         mode = sandbox.SandboxMode.from_environment()
         launch = partial(self._launch_browser, await self._driver.start())
         self.browser, problem = await sandbox.start(mode, executable, launch)
@@ -144,8 +135,6 @@ class Chromium:
         assert self._driver.process
         self.processes = [self._driver.process, ProcessRef.of(pid)]
         self.sandbox = sandbox.get_status(mode, problem, psutil.Process(pid).cmdline())
-
-    async def _start_monitors(self, margin: float) -> None:
         self._memory = MemoryWatchdog(self.processes[-1], margin, lambda: self.jobs)
         self.crashes = CrashMonitor(self.session, self._memory)
         await self.crashes.listen()
@@ -179,10 +168,7 @@ def _get_unprivileged_user() -> pwd.struct_passwd | None:
 
 
 def _prepare_folder(folder: Path) -> None:
-    """Create the browser's folders.
-
-    Its user may write only in the subfolders, so it cannot replace anything that root reads or removes.
-    """
+    """Create the folders. The browser may write only in subfolders, so it cannot swap what root reads or removes."""
     user = _get_unprivileged_user()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():

@@ -239,10 +239,7 @@ class MemoryWatchdog:
         return not self._follows_close() or self._grew_at > self._closed_at
 
     def _verify_kill(self, suspect_kill: SuspectKill) -> None:
-        """Decide whether the kill freed the memory.
-
-        After several wrong kills the browser itself is leaking, so kill it.
-        """
+        """Decide whether the kill freed the memory. After several wrong kills the browser is leaking, so kill it."""
         suspect_kill.was_wrong = self._shared > suspect_kill.shared_bytes * 0.7
         is_still_growing = self._shared >= suspect_kill.shared_bytes + 2 * HEAVY_BYTES
         if suspect_kill.was_wrong and not is_still_growing and time.monotonic() < suspect_kill.killed_at + VERDICT_S:

@@ -9,7 +9,7 @@ from playwright.async_api import BrowserContext, ConsoleMessage, Request, Respon
 
 from apps.browser.diagnostics.traces import Trace
 from apps.browser.outcome_builder import DIAGNOSTIC_NAMES, OutcomeBuilder
-from apps.browser.page.network_monitor import NetworkMonitor
+from apps.browser.page.network_monitor import RENDERED_TYPES, NetworkMonitor
 from apps.core.units import MB
 from apps.jobspec.attempt import AttemptSpec
 
@@ -18,19 +18,7 @@ MAX_LOG_BYTES = MB
 MAX_TEXT_CHARACTERS = 2000
 
 _UNTRUSTED_FIELDS = ("text", "url", "method", "message")
-_RESOURCE_TYPES = (
-    "document",
-    "stylesheet",
-    "image",
-    "media",
-    "font",
-    "script",
-    "xhr",
-    "fetch",
-    "eventsource",
-    "ping",
-    "other",
-)
+_RESOURCE_TYPES = (*RENDERED_TYPES, "media", "script", "xhr", "fetch", "eventsource", "ping", "other")
 
 
 class _JsonLog:
@@ -76,7 +64,7 @@ class DiagnosticsCollector:
         if self._requests:
             context.on("response", self._on_response)
             context.on("requestfailed", self._on_failed)
-            context.on("requestfinished", self._on_finished)
+            context.on("requestfinished", lambda request: self._responded.discard(request))
         if self._trace:
             await self._trace.start(context)
 
@@ -102,10 +90,8 @@ class DiagnosticsCollector:
 
     def _on_console(self, message: ConsoleMessage) -> None:
         if self._console and not self._monitor.is_logging_in:
-            location = message.location
-            self._console.add(
-                level=message.type, text=message.text, url=location["url"], line=location["lineNumber"] + 1
-            )
+            url, line = message.location["url"], message.location["lineNumber"] + 1
+            self._console.add(level=message.type, text=message.text, url=url, line=line)
 
     def _on_page_error(self, event: WebError) -> None:
         if self._console and not self._monitor.is_logging_in:
@@ -115,9 +101,6 @@ class DiagnosticsCollector:
         self._responded.add(response.request)
         if response.status >= 400:
             self._log_request(response.request, "http_error", f"It answered {response.status}.", response.status)
-
-    def _on_finished(self, request: Request) -> None:
-        self._responded.discard(request)
 
     def _on_failed(self, request: Request) -> None:
         error, has_response = request.failure or "", request in self._responded

@@ -64,9 +64,8 @@ class Trace:
         await context.tracing.stop(path=self._folder / _NAME)
         data, is_cut = await asyncio.to_thread(_repack, self._folder / _NAME, MAX_TRACE_MB * MB)
         if is_full or is_cut:
-            self._builder.warn(
-                "diagnostics_cut", f"{_NAME} reached its limit of {MAX_TRACE_MB} MB, and lacks the rest."
-            )
+            message = f"{_NAME} reached its limit of {MAX_TRACE_MB} MB, and lacks the rest."
+            self._builder.warn("diagnostics_cut", message)
         return data
 
 

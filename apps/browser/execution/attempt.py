@@ -256,13 +256,12 @@ class _AttemptRunner:
     def _classify_error(self, error: BaseException | None) -> Failure:
         if fault := host_faults.from_exception(error):
             return fault
+        is_closed = self._runner and self._runner.tab.page.is_closed()
         # A function may have closed its page while failing.
-        if isinstance(error, JobFailed) and self._spec.function:
+        if isinstance(error, JobFailed) and (self._spec.function or not is_closed):
             return error.failure
-        if isinstance(error, PlaywrightError | JobFailed) and self._runner and self._runner.tab.page.is_closed():
+        if isinstance(error, PlaywrightError | JobFailed) and is_closed:
             return failures.PAGE_CLOSED
-        if isinstance(error, JobFailed):
-            return error.failure
         if not isinstance(error, PlaywrightError):
             logger.error("The attempt failed with an unexpected error", exc_info=error)
             return _INTERNAL_ERROR

@@ -93,10 +93,7 @@ class JobContext:
         return self._page.result()
 
     def warm_up(self) -> None:
-        """Load the fonts, if the context is open.
-
-        A job that takes the context meanwhile waits, so the script never runs in a site's document.
-        """
+        """Load the fonts, if the context is open. A job waits for this, so it never runs in a site's document."""
         if self._page.done() and not self.is_broken:
             self._page = _create_quiet_task(_warm_up(self._page.result()))
 
@@ -109,8 +106,7 @@ class JobContext:
                 async with self._chromium.crashes.closing(suspect_kill), asyncio.timeout(within_s):
                     await asyncio.wait([self._context])  # one that opens after its job has ended must still be closed
                     if not self._context.exception():
-                        # `run_function` replaces the instance's `close`
-                        await BrowserContext.close(self._context.result())
+                        await BrowserContext.close(self._context.result())  # `run_function` replaces the instance's
                     # Playwright's `close` also returns when the driver has died and left the context open.
                     closed = self._chromium.connected
         finally:

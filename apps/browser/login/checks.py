@@ -18,6 +18,7 @@ SIGN_WAIT_S = 5
 """A page has this long to show the `logged_in` sign."""
 POLL_S = 0.1
 UNAUTHORIZED_STATUSES = (401, 403)
+SHOWS_LOGGED_OUT = "The page shows `logged_out`."
 
 
 def login_required(message: str) -> JobFailed:
@@ -46,7 +47,7 @@ async def get_logged_out_reason(tab: Tab, logged_in: Sign | None, logged_out: Si
         if time.monotonic() > until:
             return "The page does not show `logged_in`."
         await asyncio.sleep(POLL_S)
-    return "The page shows `logged_out`."
+    return SHOWS_LOGGED_OUT
 
 
 async def passes_check_url(tab: Tab, login: Login) -> bool:

@@ -1,16 +1,15 @@
 """Waits for in-flight requests when a job ends, since a response may carry the identity's next single-use token."""
 
 import asyncio
-import contextlib
 import re
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from playwright.async_api import BrowserContext, Frame, Page, Request, Response, Route
-from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.page.interception import ignore_if_closed
+from apps.browser.page.network_monitor import get_frame
 from apps.core.local_lease import LocalLease
 
 WAIT_S = 6
@@ -103,7 +102,7 @@ class InflightRequests:
         elif _LONG_POLL.search(url) or "text/event-stream" in request.headers.get("accept", ""):
             return
         if resource_type in _READ_BY_PAGE or (resource_type in _COOKIES_ONLY and host in self._hosts):
-            self._open[request] = _OpenRequest(_get_frame(request), time.monotonic())
+            self._open[request] = _OpenRequest(get_frame(request), time.monotonic())
 
     def _on_response(self, response: Response) -> None:
         request, headers = response.request, response.headers
@@ -141,10 +140,3 @@ async def _wait_briefly(call: Awaitable[object]) -> None:
     running = asyncio.ensure_future(call)
     running.add_done_callback(lambda task: task.cancelled() or task.exception())
     await asyncio.wait([running], timeout=_HOLD_S)
-
-
-def _get_frame(request: Request) -> Frame | None:
-    # a service worker's request has no frame, nor has a new window's first
-    with contextlib.suppress(PlaywrightError):
-        return request.frame
-    return None

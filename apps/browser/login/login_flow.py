@@ -98,10 +98,8 @@ class LoginFlow:
         while True:
             await tab.settle()
             now = time.monotonic()
-            if (
-                tab.monitor.pending(_REQUEST_TYPES, self._submitted_at or began)
-                and now < began + RESPONSE_S - REJECTION_S
-            ):
+            is_waiting = tab.monitor.pending(_REQUEST_TYPES, self._submitted_at or began)
+            if is_waiting and now < began + RESPONSE_S - REJECTION_S:
                 responded_at = now  # an application may hide its form while it waits, which proves nothing
             if sign:
                 is_logged_in = await checks.shows_sign(tab, sign)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from apps.browser.login import checks
+from apps.browser.login.checks import login_required
 from apps.browser.login.login_flow import LoginFlow
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.tab import Tab, attach
@@ -20,9 +21,7 @@ from apps.jobspec.steps import Step
 STUCK_S = 2
 """A job that keeps waiting on a logged-out page is stopped after this long."""
 _POLL_S = 0.5
-_LOGGED_OUT = "The page shows `logged_out`."
 _HTML_PREFIXES = (b"<!doctype html", b"<html", b"<head", b"<body", b"<title", b"<meta", b"<form", b"<script", b"<div")
-_REDIRECTED_TO_LOGIN = "The site led it to the login page."
 
 
 class _SessionLapsed(Exception):
@@ -37,7 +36,7 @@ class ReloginHandler:
         self._login, self._tab, self._spec, self._outcome = login, tab, spec, builder.outcome
         self._login_flow: LoginFlow | None = None
         self._has_submitted = False
-        self._was_redirected_to_login = False
+        self._was_sent_to_login = False
 
     async def run(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
         login = self._login
@@ -59,9 +58,7 @@ class ReloginHandler:
         self._outcome.logged_in = self._has_submitted
         # The job's own pages could not have shown a lapse, so check now.
         if (self._spec.function or not login.logged_out) and not await self._passes_check():
-            raise checks.login_required(
-                "The session lapsed while the job ran, so what it captured may be the login page."
-            )
+            raise login_required("The session lapsed while the job ran, so what it captured may be the login page.")
 
     async def _passes_check(self) -> bool:
         if self._login.check_url and self._tab.page.is_closed():  # the class's function closed it
@@ -84,17 +81,15 @@ class ReloginHandler:
     def _to_job_failure(self, lapsed: _SessionLapsed) -> JobFailed:
         if lapsed.has_acted:
             self._outcome.logged_in = self._has_submitted
-            return checks.login_required(
+            return login_required(
                 f"The session lapsed after the job had acted, so it did not start again. {lapsed.reason}"
             )
         # The submitter chose the page, so only a redirect back to the login page counts against the account.
-        self._outcome.login_failed = (
-            self._has_submitted and self._was_redirected_to_login and not self._outcome.logged_in
-        )
+        self._outcome.login_failed = self._has_submitted and self._was_sent_to_login and not self._outcome.logged_in
         if lapsed.failure and lapsed.failure.status != 401:
             self._outcome.logged_in = self._has_submitted
             return JobFailed(lapsed.failure)  # the account may not see that page
-        return checks.login_required(f"The page is not logged in, and a login has not changed that. {lapsed.reason}")
+        return login_required(f"The page is not logged in, and a login has not changed that. {lapsed.reason}")
 
     async def _run_until_logged_out(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
         working = asyncio.ensure_future(work(self._check_page))
@@ -107,10 +102,10 @@ class ReloginHandler:
             if working.cancel():
                 await asyncio.wait([working])
         if working not in done:
-            raise _SessionLapsed(_LOGGED_OUT, has_acted=has_acted)
+            raise _SessionLapsed(checks.SHOWS_LOGGED_OUT, has_acted=has_acted)
         if isinstance(error := working.exception(), JobFailed):
             if await checks.shows_sign(self.runner.tab, self._login.logged_out):
-                raise _SessionLapsed(_LOGGED_OUT, has_acted=has_acted)
+                raise _SessionLapsed(checks.SHOWS_LOGGED_OUT, has_acted=has_acted)
             if error.failure.status in checks.UNAUTHORIZED_STATUSES:
                 raise _SessionLapsed(error.failure.message, has_acted=has_acted, failure=error.failure)
         working.result()
@@ -130,9 +125,9 @@ class ReloginHandler:
         if tab.shows_bundle or tab.page.is_closed() or not tab.url.startswith("http"):
             return
         was_requested = any(checks.is_same_page(url, login.page) for _, url in self._spec.work.urls)
-        self._was_redirected_to_login = not (has_acted or was_requested) and checks.is_same_page(tab.url, login.page)
-        if self._was_redirected_to_login and not await checks.shows_sign(tab, login.logged_in):
-            raise _SessionLapsed(_REDIRECTED_TO_LOGIN, has_acted=False)
+        self._was_sent_to_login = not (has_acted or was_requested) and checks.is_same_page(tab.url, login.page)
+        if self._was_sent_to_login and not await checks.shows_sign(tab, login.logged_in):
+            raise _SessionLapsed("The site led it to the login page.", has_acted=False)
         logged_in = None if login.check_url else login.logged_in
         if reason := await checks.get_logged_out_reason(tab, logged_in, login.logged_out):
             raise _SessionLapsed(reason, has_acted=has_acted)
@@ -154,5 +149,5 @@ class ReloginHandler:
         self._outcome.login_failed = self._login_flow.is_rejection(failure)
         message = f"The login failed. {failure.message}"
         if self._outcome.login_failed:
-            return checks.login_required(message).failure
+            return login_required(message).failure
         return replace(failure, step=None, message=message)

@@ -59,14 +59,12 @@ async def save_session(context: BrowserContext, tabs: list[Tab], last: StoredSes
                     per_tab |= await _read_session_storage(tab, tab.origins - per_tab.keys())
             outcome.session = _merge_session_storage(await _read_storage_state(context, tabs[0], builder), per_tab)
     except (PlaywrightError, TimeoutError):
-        consequence = (
-            "Its cookies were saved over its last good storage" if outcome.session else "The last good one stays"
-        )
-        warn_not_saved(builder, consequence)
+        warn_not_saved(builder)
 
 
-def warn_not_saved(builder: OutcomeBuilder, consequence: str = "The last good one stays") -> None:
-    _mark_uncertain(builder, f"The identity's session could not be read back. {consequence}.")
+def warn_not_saved(builder: OutcomeBuilder) -> None:
+    kept = "Its cookies were saved over its last good storage" if builder.outcome.session else "The last good one stays"
+    _mark_uncertain(builder, f"The identity's session could not be read back. {kept}.")
 
 
 def warn_unfinished_requests(builder: OutcomeBuilder, urls: list[str]) -> None:
@@ -88,9 +86,8 @@ async def _read_storage_state(context: BrowserContext, tab: Tab, builder: Outcom
                 changed, lost = await indexeddb.pack(tab.page)
                 stale |= changed
                 for type_name in sorted(set(lost)):
-                    _mark_uncertain(
-                        builder, f"An IndexedDB record of {origin} was left out: its {type_name} cannot be exported."
-                    )
+                    message = f"An IndexedDB record of {origin} was left out: its {type_name} cannot be exported."
+                    _mark_uncertain(builder, message)
     return await context.storage_state(indexed_db=True) if stale else state
 
 

@@ -68,19 +68,14 @@ class Assets:
         return content_type + _get_charset_suffix(content_type, data), data
 
 
-class AssetServer:
-    def __init__(self, bundle: HtmlBundle, abort: Callable[[Failure], None]) -> None:
-        self._files = Assets(bundle)
-        self._abort = abort
-
-    async def serve(self, route: Route) -> None:
-        url = route.request.url
-        if asset := self._files.find(url, route.request.resource_type):
-            await route.fulfill(content_type=asset[0], body=asset[1])
-            return
-        if _get_url_path(url) != "/favicon.ico":
-            self._abort(missing_asset_failure(url))
-        await route.fulfill(status=404)
+async def serve_asset(assets: Assets, abort: Callable[[Failure], None], route: Route) -> None:
+    url = route.request.url
+    if asset := assets.find(url, route.request.resource_type):
+        await route.fulfill(content_type=asset[0], body=asset[1])
+        return
+    if _get_url_path(url) != "/favicon.ico":
+        abort(missing_asset_failure(url))
+    await route.fulfill(status=404)
 
 
 def _get_url_path(url: str) -> str:

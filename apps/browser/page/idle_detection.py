@@ -53,10 +53,7 @@ class PageSources:
             self.are_readable = is_small and len(self._scripts) <= _MAX_SCRIPTS
 
     async def have_no_callbacks(self, within_s: float) -> bool:
-        """Return true if no source can register a callback.
-
-        The timeout is for a worker's script, which may never be returned.
-        """
+        """Return true if no source can register a callback. The timeout is for a worker's script, which may hang."""
         if not self._document:
             return False
         responses = (self._document, *self._scripts)

@@ -6,13 +6,14 @@ Interception slows every request, so a job gets only the kinds that it asks for.
 import contextlib
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from ada_url import URL
 from playwright.async_api import BrowserContext, CDPSession, Route
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser.page.asset_server import ORIGIN, AssetServer
+from apps.browser.page.asset_server import ORIGIN, Assets, serve_asset
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.work import Work
@@ -26,7 +27,7 @@ async def prepare_context(context: BrowserContext, spec: AttemptSpec, monitor: N
         await (route.abort("blockedbyclient") if is_blocked else route.fallback())
 
     if spec.bundle:
-        serve = AssetServer(spec.bundle, monitor.abort).serve
+        serve = partial(serve_asset, Assets(spec.bundle), monitor.abort)
         await context.route(re.compile("^" + re.escape(ORIGIN)), ignore_if_closed(serve))
     if work.block:
         await context.route("**/*", ignore_if_closed(block))
@@ -53,13 +54,12 @@ async def add_headers(session: CDPSession, work: Work, monitor: NetworkMonitor) 
     replaced = {name.lower() for name in extra}
 
     def on_paused(event: dict[str, Any]) -> None:
+        request, params = event["request"], {"requestId": event["requestId"]}
         # The pattern for a URL with credentials also matches other sites' URLs that have an @ in their path or query.
-        if monitor.is_logging_in or URL(event["request"]["url"]).origin not in origins:
-            monitor.spawn(session.send("Fetch.continueRequest", {"requestId": event["requestId"]}))
-            return
-        kept = {name: value for name, value in event["request"]["headers"].items() if name.lower() not in replaced}
-        headers = [{"name": name, "value": value} for name, value in (kept | extra).items()]
-        monitor.spawn(session.send("Fetch.continueRequest", {"requestId": event["requestId"], "headers": headers}))
+        if not monitor.is_logging_in and URL(request["url"]).origin in origins:
+            kept = {name: value for name, value in request["headers"].items() if name.lower() not in replaced}
+            params["headers"] = [{"name": name, "value": value} for name, value in (kept | extra).items()]
+        monitor.spawn(session.send("Fetch.continueRequest", params))
 
     session.on("Fetch.requestPaused", on_paused)
     plain = [origin.replace("*", r"\*") + "/*" for origin in origins]

@@ -10,17 +10,7 @@ import time
 from collections.abc import Awaitable, Collection
 from typing import Any
 
-from playwright.async_api import (
-    BrowserContext,
-    ConsoleMessage,
-    Dialog,
-    Download,
-    Page,
-    Request,
-    Response,
-    WebError,
-    WebSocket,
-)
+from playwright.async_api import BrowserContext, ConsoleMessage, Download, Frame, Page, Request, Response, WebSocket
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
@@ -76,17 +66,17 @@ class NetworkMonitor:
     def start(self, context: BrowserContext) -> None:
         context.on("request", self._on_request)
         context.on("response", self._on_response)
-        context.on("requestfinished", self._on_finished)
+        context.on("requestfinished", self.forget)
         context.on("requestfailed", self._on_failed)
         context.on("page", self._on_page)
         for page in context.pages:
             self._on_page(page)
         context.on("close", lambda _: self.abort(failures.BROWSER_LOST))
         if self._spec.work.dialogs == "accept":
-            context.on("dialog", self._accept_dialog)
+            context.on("dialog", lambda dialog: self.spawn(dialog.accept(dialog.default_value)))
         if "console_error" in self._spec.work.fail_on:
             context.on("console", self._on_console)
-            context.on("weberror", self._on_page_error)
+            context.on("weberror", lambda event: self._on_page_error(event.error))
 
     def stop(self) -> None:
         """Stop warning, since requests that fail from now on do so because the job is over."""
@@ -143,10 +133,6 @@ class NetworkMonitor:
         if _normalize_url(url) in self._images or url.startswith("data:"):
             self.warn("resource_failed", f"{url} is not an image that the browser can read.")
 
-    def abort_for_local_file(self, url: str) -> None:
-        """Fail the job because a submitted document refers to a file on its author's machine."""
-        self.abort(missing_asset_failure(url))
-
     def get_status(self, url: str) -> int:
         return self._statuses.get(_normalize_url(url), 0)
 
@@ -182,9 +168,6 @@ class NetworkMonitor:
         self.activity += request.resource_type in RENDERED_TYPES
         self.sources.record_request(request.resource_type)
 
-    def _on_finished(self, request: Request) -> None:
-        self.forget(request)
-
     def _on_response(self, response: Response) -> None:
         request = response.request
         self.sources.record_response(response, request.resource_type)
@@ -203,8 +186,7 @@ class NetworkMonitor:
 
     def _forget_frame_requests(self, navigation: Request) -> None:
         """Forget the requests of a frame's previous document, which end without an event."""
-        with contextlib.suppress(PlaywrightError):
-            frame = navigation.frame
+        if frame := get_frame(navigation):
             for request in self.get_rendered_requests(frame.page, 0):
                 if request is not navigation and request.frame is frame:
                     self.forget(request)
@@ -219,17 +201,15 @@ class NetworkMonitor:
         if _is_main_document(request):
             _remember(self._errors, request.url, error)
         elif not request.url.startswith(_SCHEMES) and _is_from_bundle(request):  # as with C:\logo.png
-            self.abort_for_local_file(request.url)
+            self.abort(missing_asset_failure(request.url))
         failure = self._gate.get_failure(request.url) or failures.network_error(request.url, error)
         if failure.code == "destination_denied":
             self.check_denials()
-        if _is_resource(request) and (failure.code != "destination_denied" or self._needs_every_resource):
+        if _is_resource(request) and (
+            failure.code != "destination_denied" or "resource_failed" in self._spec.work.fail_on
+        ):
             names_url = failure.message.startswith(request.url)
             self.warn("resource_failed", failure.message if names_url else f"{request.url}: {failure.message}")
-
-    @property
-    def _needs_every_resource(self) -> bool:
-        return "resource_failed" in self._spec.work.fail_on
 
     def _on_page(self, page: Page) -> None:
         page.on("crash", self._on_crash)
@@ -257,16 +237,13 @@ class NetworkMonitor:
             self.spawn(download.cancel())
             self.warn("download_ignored", f"The download of {download.url} was cancelled: no step asked for it.")
 
-    def _accept_dialog(self, dialog: Dialog) -> None:
-        self.spawn(dialog.accept(dialog.default_value))
-
     def _on_console(self, message: ConsoleMessage) -> None:
         # Chromium logs every failed request too, and those have a warning of their own.
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             self.warn("console_error", f"The page logged an error: {message.text}")
 
-    def _on_page_error(self, error: WebError) -> None:
-        self.warn("console_error", f"A script of the page threw an error: {error.error.message}")
+    def _on_page_error(self, error: PlaywrightError) -> None:
+        self.warn("console_error", f"A script of the page threw an error: {error.message}")
 
 
 def _exceed_limits(requests: Collection[Request]) -> bool:
@@ -277,29 +254,29 @@ def _exceed_limits(requests: Collection[Request]) -> bool:
     return sum(len(fetch.url) + sum(map(len, fetch.headers.values())) for fetch in fetches) >= _MANY_FETCH_BYTES
 
 
+def get_frame(request: Request) -> Frame | None:
+    """Return the request's frame. A service worker's request has none, nor has a new window's first."""
+    with contextlib.suppress(PlaywrightError):
+        return request.frame
+    return None
+
+
 def _is_main_document(request: Request) -> bool:
     """Return true if the request is for a window's top-level document."""
-    if request.resource_type != "document":
-        return False
-    with contextlib.suppress(PlaywrightError):  # a new window's first request has no frame yet
-        return request.frame.parent_frame is None
-    return True
+    return request.resource_type == "document" and not ((frame := get_frame(request)) and frame.parent_frame)
 
 
 def _is_part_of(request: Request, page: Page) -> bool:
-    with contextlib.suppress(PlaywrightError):  # a service worker's request has no frame
-        return not _is_main_document(request) and request.frame.page is page and not request.frame.is_detached()
-    return False
+    frame = get_frame(request)
+    return frame is not None and not _is_main_document(request) and frame.page is page and not frame.is_detached()
 
 
 def _is_from_bundle(request: Request) -> bool:
-    with contextlib.suppress(PlaywrightError):
-        return request.frame.page.url.startswith(ORIGIN)
-    return False
+    return (frame := get_frame(request)) is not None and frame.page.url.startswith(ORIGIN)
 
 
 def _is_resource(request: Request) -> bool:
-    """Return true for a subresource. `Tab` checks the main document, and `AssetServer` the submitted assets."""
+    """Return true for a subresource. `Tab` checks the main document, and `serve_asset` the submitted assets."""
     return not _is_main_document(request) and not request.url.startswith(ORIGIN)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 from ada_url import URL
@@ -13,7 +13,7 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
 from apps.browser.page import idle_detection, interception, scripts
-from apps.browser.page.asset_server import ORIGIN
+from apps.browser.page.asset_server import ORIGIN, missing_asset_failure
 from apps.browser.page.isolated_world import IsolatedWorld
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.core.failures import Failure, JobFailed
@@ -48,6 +48,13 @@ async def attach(page: Page) -> AttachedPage:
     """Open a CDP session on a blank page, which has no events to miss before it navigates."""
     session = await page.context.new_cdp_session(page)
     return AttachedPage(page, session, (await _enable_page_events(session))["frame"]["id"])
+
+
+async def open_frame_session(frame: Frame) -> CDPSession | None:
+    """Open a CDP session with an out-of-process iframe. Return None for one in its parent's process, which has none."""
+    with contextlib.suppress(PlaywrightError):
+        return await frame.page.context.new_cdp_session(frame)
+    return None
 
 
 async def _enable_page_events(session: CDPSession) -> Any:
@@ -166,6 +173,16 @@ class Tab:
     async def call(self, function: str, *arguments: Any) -> Any:
         return await self._world.call(self.frame_id, function, *arguments)
 
+    @contextlib.asynccontextmanager
+    async def restore_afterwards(self, restore: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+        """Call `restore` when the block ends. After an error it is not awaited, since the page may be unresponsive."""
+        try:
+            yield
+        except BaseException:
+            self.monitor.spawn(restore())
+            raise
+        await restore()
+
     def failure(self, status: int = 0) -> Failure | None:
         """Return the failure of the current document, if it is an HTTP or a network error."""
         status = status or self.monitor.get_status(self.url)
@@ -241,9 +258,7 @@ class Tab:
                 await self._wait_for_event()
 
     def _only_stalled_fonts_remain(self) -> bool:
-        """Return true if only stalled fonts delay the load event, which they would do for as long as their server
-        hangs.
-        """
+        """Return true if only stalled fonts delay the load event, which they do for as long as their server hangs."""
         fonts = self.monitor.pending(("font",), self.began)
         stalled = bool(fonts) and time.monotonic() - max(fonts.values()) > FONT_S
         return stalled and "load" not in self._reached and not self.monitor.pending(_LOAD_BLOCKING_TYPES, self.began)
@@ -342,7 +357,7 @@ class Tab:
         text = event["entry"]["text"]
         _, refused, url = text.partition("Not allowed to load local resource: ")
         if refused and self.shows_bundle:
-            self.monitor.abort_for_local_file(url)
+            self.monitor.abort(missing_asset_failure(url))
         elif refused or _UNUSABLE.match(text):
             self.monitor.warn("resource_failed", text)
 

@@ -10,9 +10,8 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
 from playwright.async_api import CDPSession, Frame
-from playwright.async_api import Error as PlaywrightError
 
-from apps.browser.page.tab import Tab
+from apps.browser.page.tab import Tab, open_frame_session
 from apps.browser.recorder import scripts
 
 _PREFIX = "aria/"
@@ -50,16 +49,13 @@ async def _open_session(tab: Tab, frame: Frame) -> AsyncIterator[tuple[CDPSessio
     """Yield the frame's CDP session, and whether the frame is its root. Only a cross-site frame has its own."""
     root = frame
     while root.parent_frame:
-        try:
-            session = await tab.page.context.new_cdp_session(root)
-        except PlaywrightError:
-            root = root.parent_frame
-            continue
-        try:
-            yield session, root is frame
-        finally:
-            tab.monitor.spawn(session.detach())
-        return
+        if session := await open_frame_session(root):
+            try:
+                yield session, root is frame
+            finally:
+                tab.monitor.spawn(session.detach())
+            return
+        root = root.parent_frame
     yield tab.session, root is frame
 
 

@@ -110,10 +110,7 @@ async def _prepare_chains(tab: Tab, frame: Frame, chains: list[list[str]]) -> li
 
 
 async def bring_into_view(frame: Frame) -> bool:
-    """Scroll a frame into view.
-
-    Chromium neither renders a cross-site frame out of view nor builds its accessibility tree.
-    """
+    """Scroll a frame into view. Out of view, a cross-site frame is not rendered and has no accessibility tree."""
     if not frame.parent_frame:
         return True
     if not await bring_into_view(frame.parent_frame):

@@ -18,9 +18,7 @@ def is_formatted(typed: str, actual: str) -> bool:
             return True
         if not typed.isdecimal():  # without its sign or its point, it is another number
             return False
-    return _normalize(typed) in (
-        _normalize(variant) for variant in (actual, _COUNTRY.sub("", actual), _UNIT.sub("", actual))
-    )
+    return _normalize(typed) in map(_normalize, (actual, _COUNTRY.sub("", actual), _UNIT.sub("", actual)))
 
 
 def _normalize(text: str) -> str:

@@ -10,9 +10,10 @@ from typing import Literal
 from playwright.async_api import ElementHandle, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser import failures
+from apps.browser.failures import job_failed
 from apps.browser.page.tab import Tab
-from apps.browser.recorder import field_formats, scripts
+from apps.browser.recorder import scripts
+from apps.browser.recorder.field_formats import is_formatted
 from apps.jobspec.recording import RecordedClick, RecordedKey, RecordedStep
 from apps.jobspec.recording_redaction import NO_KEY
 
@@ -23,11 +24,8 @@ VALUE_WAIT_S = 1
 
 _POLL_S = 0.05
 _PAGE_GONE_ERROR = re.compile("context was destroyed|Cannot find context|detached|has been closed")
-_BUTTONS: dict[str, Literal["left", "middle", "right"]] = {
-    "primary": "left",
-    "auxiliary": "middle",
-    "secondary": "right",
-}
+_Button = Literal["left", "middle", "right"]
+_BUTTONS: dict[str, _Button] = {"primary": "left", "auxiliary": "middle", "secondary": "right"}
 _PICKER_TYPES = ("color", "date", "datetime-local", "month", "range", "time", "week")
 _TEXT_TYPES = ("text", "email", "number", "password", "search", "tel", "url", "textarea", "editable")
 _SHORTCUTS = ("Control", "Meta", "Alt")
@@ -64,7 +62,7 @@ class InputActions:
             return
         await element.hover()
         if not (box := await element.bounding_box()):
-            raise failures.job_failed("step_failed", "The element was no longer visible.")
+            raise job_failed("step_failed", "The element was no longer visible.")
         centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
         for event_type in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
             event = {"type": event_type, "button": step.button, "clickCount": count, **centre}
@@ -87,18 +85,15 @@ class InputActions:
             same_frame = self.clicked and await self.clicked.owner_frame() is await element.owner_frame()
             expected = await element.evaluate(scripts.SET_CHECKED, [value, self.clicked if same_frame else None])
         elif field_type == "file":
-            raise failures.job_failed("step_failed", "It chooses a file, and a recording has only the file's name.")
+            raise job_failed("step_failed", "It chooses a file, and a recording has only the file's name.")
         elif not await element.evaluate(scripts.SET_VALUE, value):
-            raise failures.job_failed("step_failed", "The element is not a field.")
-        if expected is None or await _wait_for_value(
-            element, expected, may_format=field_type not in ("password", "select")
-        ):
+            raise job_failed("step_failed", "The element is not a field.")
+        may_format = field_type not in ("password", "select")
+        if expected is None or await _wait_for_value(element, expected, may_format):
             return True
         if field_type in _TEXT_TYPES and not at_once:
             return False
-        raise failures.job_failed(
-            "step_failed", "The field did not keep the value: the page refused, cut or replaced it."
-        )
+        raise job_failed("step_failed", "The field did not keep the value: the page refused, cut or replaced it.")
 
     async def _write(self, tab: Tab, element: ElementHandle, text: str, at_once: bool) -> None:
         # Pasted text is recorded while Control is down, and a line break must not become an Enter that sends the form.
@@ -160,9 +155,7 @@ async def _wait_for_value(field: ElementHandle, expected: str | bool, may_format
             if _PAGE_GONE_ERROR.search(error.message):  # a complete code or a choice may submit its form
                 return True
             raise
-        if actual == expected or (
-            may_format and isinstance(expected, str) and field_formats.is_formatted(expected, actual)
-        ):
+        if actual == expected or (may_format and isinstance(expected, str) and is_formatted(expected, actual)):
             return True
         if is_last or not is_connected:
             return False

@@ -102,11 +102,8 @@ class Replay:
                 return await self._run_element_step(step, chains)
         frame, _ = await self._poll_frames(step, "the page", lambda *_: asyncio.sleep(0, True))
         tab = self.windows.current
-        try:
+        with failures.suppress_if(tab.page.is_closed):  # a key may close the window before its call has returned
             await self._run_frame_step(step, tab, frame)
-        except PlaywrightError:
-            if not tab.page.is_closed():  # a key may close the window before its call has returned
-                raise
         return frame
 
     async def _run_frame_step(self, step: RecordedStep, tab: Tab, frame: Frame) -> None:
@@ -122,10 +119,9 @@ class Replay:
                 await self.windows.set_viewport(step)
             case recorded.RecordedNetwork():
                 speeds = {"downloadThroughput": step.download or -1, "uploadThroughput": step.upload or -1}
+                conditions = {"offline": False, "latency": step.latency, **speeds}
                 await tab.session.send("Network.enable", {"maxTotalBufferSize": 0, "maxResourceBufferSize": 0})
-                await tab.session.send(
-                    "Network.emulateNetworkConditions", {"offline": False, "latency": step.latency, **speeds}
-                )
+                await tab.session.send("Network.emulateNetworkConditions", conditions)
             case recorded.RecordedClose() if not frame.parent_frame:
                 await self.windows.close_current()
 
@@ -185,10 +181,7 @@ class Replay:
         probe: Callable[[Tab, Frame], Awaitable[T | None]],
         best: Callable[[dict[Frame, T]], dict[Frame, T]] = dict,
     ) -> tuple[Frame, T]:
-        """Poll the step's possible frames until one has a result.
-
-        They are looked up each time, as a page may replace them.
-        """
+        """Poll the step's frames until one has a result. They are looked up each time, as a page may replace them."""
         self.awaited = _describe_target(step)
         while True:
             with failures.suppress_matching(_TARGET_GONE_ERROR):
@@ -230,11 +223,8 @@ class Replay:
             await asyncio.sleep(_POLL_S)
         self.awaited = "the frame to load"
         if frame.parent_frame and not frame.is_detached():
-            try:
+            with failures.suppress_if(lambda: frame.is_detached() or frame.page.is_closed()):
                 await frame.wait_for_load_state(tab.until)
-            except PlaywrightError:
-                if not (frame.is_detached() or frame.page.is_closed()):
-                    raise
 
     def _listen(self, page: Page) -> None:
         page.on("framenavigated", lambda frame: self._navigated.add(frame))
@@ -243,11 +233,12 @@ class Replay:
         more = "".join(f", with the step's `{name}`" for name in ("properties", "attributes") if getattr(step, name))
         matches = f"{step.operator} {step.count} {'' if step.visible is None else 'visible '}matches"
         selectors = self._describe_selectors(step.selectors)
-        return f"there {'not ' * (step.visible is False)}to be {matches} of {selectors}{more}"
+        return f"there {'not ' if step.visible is False else ''}to be {matches} of {selectors}{more}"
 
     def _describe_selectors(self, chains: list[list[str]]) -> str:
         texts = (HIDDEN if self.typed.is_in_chain(chain) else " >>> ".join(chain) for chain in chains)
-        return " or ".join(f"`{text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}`" for text in texts)
+        shown = (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…" for text in texts)
+        return " or ".join(f"`{text}`" for text in shown)
 
 
 def _describe_target(step: RecordedStep) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import cache
 
 from ada_url import URL, HostType
-from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame
 from publicsuffixlist import PublicSuffixList
 
-from apps.browser.page.tab import Tab
+from apps.browser.page.tab import Tab, open_frame_session
 from apps.jobspec.recording import MAIN, RecordedStep
 from apps.jobspec.recording_redaction import strip_query
+
+_load_public_suffixes = cache(PublicSuffixList)
 
 
 class TargetFrames:
@@ -74,16 +75,14 @@ class TargetFrames:
         return frame
 
     async def _is_out_of_process(self, child: Frame, parent: Frame) -> bool:
-        try:
-            session = await child.page.context.new_cdp_session(child)
-        except PlaywrightError:  # only a frame in another process has a session
-            if child.url.startswith("http"):
-                return False
-            # A cross-site frame that has not loaded, or was blocked, is still in its parent's process.
-            source = await (await child.frame_element()).evaluate("iframe => iframe.src ?? ''")
-            return source.startswith("http") and not is_same_site(source, _get_effective_url(parent))
-        self._first.monitor.spawn(session.detach())
-        return True
+        if session := await open_frame_session(child):
+            self._first.monitor.spawn(session.detach())
+            return True
+        if child.url.startswith("http"):
+            return False
+        # A cross-site frame that has not loaded, or was blocked, is still in its parent's process.
+        source = await (await child.frame_element()).evaluate("iframe => iframe.src ?? ''")
+        return source.startswith("http") and not is_same_site(source, _get_effective_url(parent))
 
 
 def is_on_target_site(frame: Frame, target: str) -> bool:
@@ -117,8 +116,3 @@ def _get_effective_url(frame: Frame) -> str:
     """Return the frame's URL, or its parent's for a frame that the parent wrote, such as about:blank."""
     is_written = not frame.url or frame.url.startswith("about:")
     return _get_effective_url(frame.parent_frame) if is_written and frame.parent_frame else frame.url
-
-
-@cache
-def _load_public_suffixes() -> PublicSuffixList:
-    return PublicSuffixList()

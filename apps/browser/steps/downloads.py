@@ -17,6 +17,7 @@ from apps.browser import failures
 from apps.browser.chromium.driver import get_download_path
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.asset_server import ORIGIN, Assets, guess_content_type, missing_asset_failure
+from apps.browser.page.network_monitor import get_frame
 from apps.browser.page.tab import Tab
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.units import MB
@@ -98,9 +99,9 @@ def _collect_failures(tab: Tab, frame: Frame) -> Iterator[list[Failure]]:
     others = {other for page in context.pages for other in page.frames if other is not frame}
 
     def is_ours(request: Request) -> bool:
-        with contextlib.suppress(PlaywrightError):  # a new window's first request has no frame yet
-            if request.frame in others or (request.frame is not frame and request.frame.parent_frame):
-                return False
+        source = get_frame(request)
+        if source and (source in others or (source is not frame and source.parent_frame)):
+            return False
         return request.resource_type == "document"
 
     def on_response(response: Response) -> None:

@@ -123,8 +123,7 @@ def _import_function(path: str) -> Callable[[Page, Any], Coroutine[Any, Any, Any
         importlib.invalidate_caches()
         function: Callable[..., Any] = getattr(importlib.import_module(module), name)
     except (Exception, SystemExit) as error:
-        if fault := host_faults.from_exception(error):
-            raise JobFailed(fault) from error
+        host_faults.raise_if_host_fault(error)
         why = f"{type(error).__name__}: {error}"
     else:
         if inspect.iscoroutinefunction(function):
@@ -145,7 +144,7 @@ async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder) -
     # A script often ends by closing its context, but the session has not been read from it yet.
     page.context.close = _ignore  # type: ignore[method-assign]
     try:
-        value = await _await_contained(_call(function, page, spec.work.params))
+        value = await _await_contained(function(page, spec.work.params))
     except JobFailed:
         raise
     except asyncio.CancelledError as error:
@@ -160,10 +159,6 @@ async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder) -
         job.threads.shutdown(wait=False, cancel_futures=True)
         builder.outcome.left_running = bool(job.calls)
     _save_result(value, builder)
-
-
-async def _call(function: Callable[[Page, Any], Awaitable[Any]], page: Page, params: Any) -> Any:
-    return await function(page, params)
 
 
 def _to_job_failure(error: BaseException) -> JobFailed:

@@ -138,24 +138,20 @@ class StepRunner:
         return step.timeout_s or (EXPECT_S if isinstance(step, steps.Expect) else None)
 
     async def capture_output(self) -> None:
-        await self._capture_output()
-        if self._check_page and (self._work.output or self._spec.function):
+        if output := self._work.output:
+            with _as_failure("capture_failed"):
+                if self._replay:
+                    await self._replay.windows.disable_mobile_layout()
+                if isinstance(output, Screenshot):
+                    await self._screenshot(output, self.tab.page.main_frame, "screenshot", is_output=True)
+                elif isinstance(output, Pdf):
+                    await self._pdf(output, "page", is_output=True)
+                else:
+                    await self._content()
+        elif not self._spec.function:  # a function checks its own pages
+            await self.tab.settle()
+        if self._check_page and (output or self._spec.function):
             await self._check_page(self.tab, None)
-
-    async def _capture_output(self) -> None:
-        if not (output := self._work.output):
-            if not self._spec.function:  # a function checks its own pages
-                await self.tab.settle()
-            return
-        with _as_failure("capture_failed"):
-            if self._replay:
-                await self._replay.windows.disable_mobile_layout()
-            if isinstance(output, Screenshot):
-                await self._screenshot(output, self.tab.page.main_frame, "screenshot", is_output=True)
-            elif isinstance(output, Pdf):
-                await self._pdf(output, "page", is_output=True)
-            else:
-                await self._content()
 
     async def build_timeout_failure(self, code: str, summary: str) -> Failure:
         """Explain a timeout. If the page has become an error page meanwhile, that is the cause."""
@@ -194,15 +190,12 @@ class StepRunner:
 
     async def _run_and_settle(self, number: int, step: Step | RecordedStep) -> None:
         tab = self.tab
-        try:
+        # A window may close itself in response to a click, before the click has returned.
+        with failures.suppress_if(lambda: tab.page.is_closed() and isinstance(step, steps.Click | steps.Press)):
             if not isinstance(step, BaseRecorded):
                 await self._run_step(step)
             elif self._replay:
                 await self._replay.run_step(number, step)
-        except PlaywrightError:
-            # A window may close itself in response to a click, before the click has returned.
-            if not (tab.page.is_closed() and isinstance(step, steps.Click | steps.Press)):
-                raise
         self._awaited, self._target, self._expectation = "the page", None, None
         tab = self.tab
         try:

@@ -93,7 +93,8 @@ async def post(
     headers = headers | {"Content-Type": "application/json", "User-Agent": "Loadline", "Connection": "close"}
     if target.userinfo:
         headers["Authorization"] = "Basic " + b64encode(f"{target.username}:{target.password}".encode()).decode()
-    gate = await Gate.open(rules, lease := LocalLease(deadline))
+    gate, lease = Gate(rules), LocalLease(deadline)
+    gate.admit(lease)
     try:
         # A bare transport follows no redirect, reads no proxy variable, and logs no URL.
         async with httpx.AsyncHTTPTransport(proxy=gate.proxy_url, verify=_get_ssl_context()) as transport:

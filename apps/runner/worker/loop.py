@@ -129,11 +129,11 @@ class Worker:
             await chromium.close()
 
     async def _activate(self, chromium: Chromium) -> None:
-        ours = [ProcessRef.of(os.getpid()), *chromium.processes]
+        ours, sandbox = [ProcessRef.of(os.getpid()), *chromium.processes], chromium.sandbox
         while True:
             try:
                 return await self._database(
-                    groups.activate, self._group, ours, sandboxed=chromium.sandboxed, sandbox_note=chromium.sandbox_note
+                    groups.activate, self._group, ours, sandboxed=sandbox.is_on, sandbox_note=sandbox.note
                 )
             except DatabaseUnavailable:
                 await asyncio.sleep(RETRY_DELAY_S)

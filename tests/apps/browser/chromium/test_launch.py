@@ -60,12 +60,12 @@ async def test_the_browser_has_no_privilege_and_none_of_our_secrets(own, folder)
     assert "RenderDocument" in features
 
     kernel_allows = subprocess.run(["unshare", "-Upnf", "true"], user=user, capture_output=True).returncode == 0
-    assert (own.sandboxed, bool(own.sandbox_note)) == (kernel_allows, not kernel_allows)
+    assert (own.sandbox.is_on, bool(own.sandbox.note)) == (kernel_allows, not kernel_allows)
     renderer = next(process for process in family if "--type=renderer" in " ".join(process.cmdline()))
     ours, renderers = (
         Path(f"/proc/{pid}/status").read_text().partition("NSpid:")[2].split("\n")[0] for pid in ("self", renderer.pid)
     )
-    assert (len(renderers.split()) > len(ours.split())) == own.sandboxed
+    assert (len(renderers.split()) > len(ours.split())) == own.sandbox.is_on
 
 
 async def test_a_launch_that_fails_or_stalls_leaves_no_process(folder, monkeypatch):

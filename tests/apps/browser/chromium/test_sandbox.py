@@ -81,8 +81,8 @@ def hosts_asked(proxy):
 
 
 async def test_submitted_html_and_listed_destinations_run_without_the_sandbox(chromium, job, site, internet):
-    assert (chromium.sandboxed, await renderers_are_sandboxed(chromium)) == (False, False)
-    assert "LOADLINE_SANDBOX=off" in chromium.sandbox_note
+    assert (chromium.sandbox.is_on, await renderers_are_sandboxed(chromium)) == (False, False)
+    assert "LOADLINE_SANDBOX=off" in chromium.sandbox.note
     assert output(await job(bundle=HtmlBundle(b"<h1>Invoice</h1><form><input name=email></form>"), output="screenshot"))
     assert output(await job("<p>Private", output="screenshot"))
     url = f"http://trusted.com:{site.server_port}/"
@@ -138,13 +138,13 @@ async def test_off_opens_any_site_without_the_sandbox(chromium_path, folder, sit
         site, url=f"http://unlisted.com:{site.server_port}/", route=route_through(internet), output="screenshot"
     )
     async with launched(chromium_path, folder, mode="off") as chromium:
-        assert not chromium.sandboxed
+        assert not chromium.sandbox.is_on
         assert output(await run_spec(chromium, spec))
 
 
 async def test_off_keeps_a_sandbox_that_works(chromium_path, folder):
     async with launched(chromium_path, folder, mode="off", allowed_path=chromium_path) as chromium:
-        assert (chromium.sandboxed, await renderers_are_sandboxed(chromium)) == (True, True)
+        assert (chromium.sandbox.is_on, await renderers_are_sandboxed(chromium)) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -174,8 +174,8 @@ async def test_another_launch_failure_does_not_turn_the_sandbox_off(chromium_pat
 async def test_a_wrapper_that_turns_the_sandbox_off_is_noticed(chromium_path, folder, monkeypatch):
     wrapper = script(folder / "browser", f'exec "{chromium_path}" --no-sandbox "$@"')
     async with launched(wrapper, folder, allowed_path=wrapper) as chromium:
-        assert (chromium.sandboxed, chromium.sandbox.listed_only) == (False, True)
-        assert "adds --no-sandbox" in chromium.sandbox_note
+        assert (chromium.sandbox.is_on, chromium.sandbox.listed_only) == (False, True)
+        assert "adds --no-sandbox" in chromium.sandbox.note
     monkeypatch.setenv("LOADLINE_SANDBOX", "required")
     with pytest.raises(LaunchFailed, match="adds --no-sandbox"):
         await Chromium.launch(wrapper, folder / "required")
@@ -201,7 +201,7 @@ async def test_the_installed_browser_keeps_the_sandbox_until_it_is_upgraded(inst
         assert chromium.processes[-1].find().exe() == str(original)
     (original.parent / "added-by-an-upgrade").touch()
     async with launched(copy, folder, allowed_path=original) as chromium:
-        assert (chromium.sandboxed, chromium.processes[-1].find().exe()) == (False, str(copy))
+        assert (chromium.sandbox.is_on, chromium.processes[-1].find().exe()) == (False, str(copy))
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not browsers.is_debian(), reason="needs root, and Debian's chromium-sandbox")
