@@ -1,8 +1,9 @@
 """Converts Chromium's and Playwright's errors into a job's failures."""
 
+import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from http import HTTPStatus
 
 from playwright.async_api import Error as PlaywrightError
@@ -62,6 +63,14 @@ def get_error_message(error: PlaywrightError) -> str:
     if several := re.match(r"strict mode violation: .*? resolved to (\d+) elements", text, re.S):
         return f"The selector matches {several[1]} elements, and must match one. Add ` >> nth=0` for the first."
     return text.strip()
+
+
+@contextlib.asynccontextmanager
+async def best_effort(timeout_s: float | None) -> AsyncIterator[None]:
+    """Run a block with a timeout, and continue after the block if it times out or Playwright raises an error."""
+    with contextlib.suppress(PlaywrightError, TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            yield
 
 
 @contextlib.contextmanager

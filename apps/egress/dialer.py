@@ -122,13 +122,10 @@ class Dialer:
 
 
 def _has_source_address(address: Address, port: int) -> bool:
-    """Tell a host that has no free port from one that has no IPv6 address. Both give EADDRNOTAVAIL.
-
-    Connecting a UDP socket chooses a source address, and sends nothing.
-    """
+    """Tell a host that has no free port from one that has no IPv6 address. Both give EADDRNOTAVAIL."""
     try:
         with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.connect((str(address), port))
+            probe.connect((str(address), port))  # for UDP this chooses a source address, and sends nothing
     except OSError:
         return False
     return True

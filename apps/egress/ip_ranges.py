@@ -1,7 +1,4 @@
-"""Classifies IP addresses as public, private or special.
-
-The ranges are listed here because those of `ipaddress` change between Python versions.
-"""
+"""Classifies IP addresses as public, private or special, since the ranges of `ipaddress` vary by Python version."""
 
 from collections.abc import Iterable
 from enum import Enum, auto

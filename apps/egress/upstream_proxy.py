@@ -92,7 +92,6 @@ class UpstreamProxy:
         return network_failure(code, message, permanent=permanent)
 
     def failure_from_response(self, response: h11.Response, target: Target) -> JobFailed:
-        """Convert an HTTP proxy's error response into a failure."""
         status = response.status_code
         detail = b" ".join(value for name, value in response.headers if name in _ERROR_HEADERS).lower()
         if status in (401, 407):  # tinyproxy answers a wrong password with 401

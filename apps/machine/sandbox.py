@@ -1,7 +1,4 @@
-"""Starts a browser with Chromium's sandbox wherever that works, and decides what it may do where it does not.
-
-Nothing here depends on Playwright: the caller supplies the function that launches the browser.
-"""
+"""Starts a browser with Chromium's sandbox wherever that works, and decides what it may do where it does not."""
 
 import logging
 import os

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
-from apps.browser.execution import attempt
+from apps.browser.chromium import launch, renderer_crashes
+from apps.browser.diagnostics import traces
+from apps.browser.execution import attempt, job_context
+from apps.browser.login import inflight_requests, storage_state
 from apps.jobspec import attempt as jobspec_attempt
 from tests.support.system import CHECKOUT
 
@@ -34,4 +37,10 @@ def test_each_process_loads_only_what_it_uses(tmp_path):
 
 
 def test_the_grace_that_others_allow_a_run_covers_its_ending():
-    assert attempt.MAX_CLEANUP_S <= jobspec_attempt.GRACE_S
+    max_cleanup_s = (
+        max(attempt.CANCEL_S + launch.PING_S, inflight_requests.WAIT_S)
+        + max(storage_state.SAVE_S, traces.SAVE_S)
+        + renderer_crashes.HOLD_S
+        + job_context.CLOSE_S
+    )
+    assert max_cleanup_s <= jobspec_attempt.GRACE_S

@@ -14,7 +14,7 @@ from playwright.async_api import ElementHandle, Frame, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.capture.render_wait import STALL_S, RenderWaiter
-from apps.browser.failures import suppress_if
+from apps.browser.failures import best_effort, suppress_if
 from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
@@ -217,12 +217,11 @@ class IframeCapturer:
         if not await element.evaluate(_IS_IN_VIEW):
             return False
         if frame not in self._tab.unresponsive_frames:
-            with contextlib.suppress(PlaywrightError, TimeoutError):  # RenderWaiter warns about an unresponsive frame
-                async with asyncio.timeout(STALL_S):
-                    await frame.evaluate(_PAINTED)
-                    for inner in frame.child_frames:
-                        if inner.url and await (owner := await inner.frame_element()).evaluate(_IS_SHOWN):
-                            await self._wait_for_paint(inner, owner)
+            async with best_effort(STALL_S):  # RenderWaiter warns about an unresponsive frame
+                await frame.evaluate(_PAINTED)
+                for inner in frame.child_frames:
+                    if inner.url and await (owner := await inner.frame_element()).evaluate(_IS_SHOWN):
+                        await self._wait_for_paint(inner, owner)
         return True
 
 

@@ -94,8 +94,6 @@ _SCROLL = """async (left, from, to) => {
 
 
 class RenderWaiter:
-    """Does the waiting for one capture."""
-
     def __init__(self, tab: Tab, animations: str, only: Frame | None = None) -> None:
         """With `only`, wait for no other iframe than that one and its descendants."""
         self._tab = tab

@@ -180,10 +180,7 @@ class Screenshotter:
         side = int(_MAX_TILE_SIDE / scale) // 100 * 100
         across = min(box.width, side)
         down = min(side, int(_MAX_TILE_PIXELS / scale**2 / across) // 100 * 100)
-        return [
-            [Box(x, y, across, down).intersect(box) for x in range(box.x, box.x + box.width, across)]
-            for y in range(box.y, box.y + box.height, down)
-        ]
+        return [row.tiles(row._replace(width=across)) for row in box.tiles(box._replace(height=down))]
 
 
 @contextlib.asynccontextmanager

@@ -1,6 +1,5 @@
 """Replaces secrets with dots while a page is captured, and then restores the page."""
 
-import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator
@@ -9,6 +8,7 @@ from typing import Any
 from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, JSHandle, Locator
 
+from apps.browser.failures import best_effort
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.tab import Tab
 from apps.jobspec.redaction import Redactor
@@ -122,9 +122,8 @@ async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -
     async with tab.restore_afterwards(lambda: _unmask(handles)):
         is_visible = await _mask_frame(tab.page.main_frame, builder.redact, links, handles)
         for frame in tab.page.frames[1:]:
-            with contextlib.suppress(PlaywrightError, TimeoutError):  # it may be detached, or never have loaded
-                async with asyncio.timeout(_FRAME_S if not frame.url else None):
-                    is_visible |= await _mask_frame(frame, builder.redact, links, handles)
+            async with best_effort(_FRAME_S if not frame.url else None):  # it may be detached, or never have loaded
+                is_visible |= await _mask_frame(frame, builder.redact, links, handles)
         yield
     if is_visible:
         builder.warn_redacted("a PDF" if links else "a screenshot")

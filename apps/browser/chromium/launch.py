@@ -20,6 +20,7 @@ from apps.browser.chromium import switches
 from apps.browser.chromium.driver import Driver
 from apps.browser.chromium.memory_watchdog import MemoryWatchdog
 from apps.browser.chromium.renderer_crashes import CrashMonitor
+from apps.browser.failures import best_effort
 from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
 from apps.egress.gate import Gate
@@ -87,29 +88,24 @@ class Chromium:
         return self.processes[-1].find() is None
 
     async def ping(self) -> bool:
-        try:
-            async with asyncio.timeout(PING_S):
-                await self.session.send("Browser.getVersion")
-        except (PlaywrightError, TimeoutError):
-            return False
-        return True
+        async with best_effort(PING_S):
+            await self.session.send("Browser.getVersion")
+            return True
+        return False
 
     async def list_context_ids(self) -> set[str] | None:
         """Return the ids of the contexts that the browser has open, or None if it does not respond."""
-        try:
-            async with asyncio.timeout(PING_S):
-                return set((await self.session.send("Target.getBrowserContexts"))["browserContextIds"])
-        except (PlaywrightError, TimeoutError):
-            return None
+        async with best_effort(PING_S):
+            return set((await self.session.send("Target.getBrowserContexts"))["browserContextIds"])
+        return None
 
     async def close(self) -> None:
         # List the processes first: once the browser has exited, its orphans are no longer its descendants.
         family = await asyncio.to_thread(processes.get_process_tree, self.processes)
         try:
-            with contextlib.suppress(PlaywrightError, TimeoutError):
-                async with asyncio.timeout(CLOSE_S):
-                    await self.browser.close()
-                    await self._driver.stop()
+            async with best_effort(CLOSE_S):
+                await self.browser.close()
+                await self._driver.stop()
         finally:
             await self._kill(*family)
         while self.gates:

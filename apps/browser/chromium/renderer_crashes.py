@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from playwright.async_api import CDPSession
-from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
 from apps.browser.chromium.memory_watchdog import VERDICT_S, MemoryWatchdog, SuspectKill
@@ -35,9 +34,8 @@ class CrashMonitor:
 
     async def find_cause(self, page: CDPSession) -> Failure | SuspectKill:
         """Return the cause of a crash in the page's context. A `SuspectKill` gets its verdict after that closes."""
-        with contextlib.suppress(PlaywrightError, TimeoutError):
-            async with asyncio.timeout(_LIST_TARGETS_S):
-                targets = await list_context_targets(page, self._browser, "page", "iframe")
+        async with failures.best_effort(_LIST_TARGETS_S):
+            targets = await list_context_targets(page, self._browser, "page", "iframe")
             target_ids = {target["targetId"] for target in targets}
             blames = [blame for target, blame in self._killed if target in target_ids]
             if blames and True not in blames:

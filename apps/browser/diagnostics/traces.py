@@ -11,6 +11,7 @@ from pathlib import Path
 from playwright.async_api import BrowserContext
 from playwright.async_api import Error as PlaywrightError
 
+from apps.browser.failures import best_effort
 from apps.browser.outcome_builder import DIAGNOSTIC_NAMES, OutcomeBuilder
 from apps.core.units import MB
 from apps.jobspec.artifact_files import ArtifactContent, take_content
@@ -58,9 +59,8 @@ class Trace:
                 await asyncio.wait_for(self._job_ended.wait(), _POLL_S)
             is_full = await asyncio.to_thread(_get_folder_size, self._folder) > MAX_TRACE_MB * MB
         # A trace has snapshots only around Playwright's own actions, and a plain capture makes none.
-        with contextlib.suppress(PlaywrightError, TimeoutError):
-            async with asyncio.timeout(_LAST_SNAPSHOT_S):
-                await asyncio.gather(*(page.evaluate("'The end'") for page in context.pages), return_exceptions=True)
+        async with best_effort(_LAST_SNAPSHOT_S):
+            await asyncio.gather(*(page.evaluate("'The end'") for page in context.pages), return_exceptions=True)
         await context.tracing.stop(path=self._folder / _NAME)
         data, is_cut = await asyncio.to_thread(_repack, self._folder / _NAME, MAX_TRACE_MB * MB)
         if is_full or is_cut:
@@ -78,10 +78,7 @@ def _get_folder_size(folder: Path) -> int:
 
 
 def _repack(path: Path, max_bytes: int) -> tuple[ArtifactContent, bool]:
-    """Rewrite the trace to fit in `max_bytes`. Return it, and whether it was truncated.
-
-    The stack traces are left out, since they reveal our own files and other jobs' calls.
-    """
+    """Rewrite the trace to fit in `max_bytes`. Return it, and whether it was truncated."""
     packed, is_cut = path.with_name("repacked.zip"), False
     with (
         zipfile.ZipFile(path) as original,
@@ -96,7 +93,7 @@ def _repack(path: Path, max_bytes: int) -> tuple[ArtifactContent, bool]:
                     target.write(_CREDENTIALS.sub(rb"\1", line))
                     left -= len(line)
         for entry in sorted(original.infolist(), key=lambda info: info.file_size):
-            if "/" in entry.filename:
+            if "/" in entry.filename:  # leaves out the stack traces, which reveal our own files and other jobs' calls
                 max_bytes -= entry.file_size
                 if max_bytes < 0:
                     is_cut = True

@@ -14,7 +14,6 @@ from apps.browser import failures
 from apps.browser.chromium import renderer_crashes, service_crashes
 from apps.browser.chromium.launch import PING_S, Chromium
 from apps.browser.chromium.memory_watchdog import SuspectKill
-from apps.browser.diagnostics import traces
 from apps.browser.diagnostics.collector import DiagnosticsCollector
 from apps.browser.execution.context_pool import ContextPool
 from apps.browser.execution.job_context import CLOSE_S, ContextKey, JobContext
@@ -34,16 +33,9 @@ from apps.machine.resources import count_refused_forks
 
 logger = logging.getLogger(__name__)
 
-_CANCEL_S = 1
+CANCEL_S = 1
 _FAILURE_SCREENSHOT_S = 4
 _HOST_POLL_S = 1
-MAX_CLEANUP_S = (
-    max(_CANCEL_S + PING_S, inflight_requests.WAIT_S)
-    + max(storage_state.SAVE_S, traces.SAVE_S)
-    + renderer_crashes.HOLD_S
-    + CLOSE_S
-)
-"""Must not exceed `apps.jobspec.attempt.GRACE_S`."""
 
 _INTERNAL_ERROR = Failure(
     ErrorKind.INFRASTRUCTURE, "internal_error", "Loadline failed; the worker's log has the cause."
@@ -123,7 +115,7 @@ class _AttemptRunner:
                 self._inflight.release()
             lease.enter(ContextPhase.CLOSING)
             with self._timed("close"):
-                within_s = CLOSE_S if self._is_responsive else _CANCEL_S
+                within_s = CLOSE_S if self._is_responsive else CANCEL_S
                 self._outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
                 await self._diagnostics.clean_up()
         if self._suspect_kill and self._runner:
@@ -152,7 +144,7 @@ class _AttemptRunner:
             return self._find_unreported_host_fault()
         # Find the cause now, before the page reacts to its gate being shut.
         overdue = asyncio.ensure_future(self._build_timeout_failure()) if not done else None
-        await asyncio.wait([work], timeout=_CANCEL_S)
+        await asyncio.wait([work], timeout=CANCEL_S)
         error = work.exception() if work.done() and not work.cancelled() else None
         if ended in done:
             return ended.result()

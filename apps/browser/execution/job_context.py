@@ -106,7 +106,8 @@ class JobContext:
                 async with self._chromium.crashes.closing(suspect_kill), asyncio.timeout(within_s):
                     await asyncio.wait([self._context])  # one that opens after its job has ended must still be closed
                     if not self._context.exception():
-                        await BrowserContext.close(self._context.result())  # `run_function` replaces the instance's
+                        # Called on the class, since `run_function` replaces the instance's `close`.
+                        await BrowserContext.close(self._context.result())
                     # Playwright's `close` also returns when the driver has died and left the context open.
                     closed = self._chromium.connected
         finally:

@@ -1,7 +1,4 @@
-"""Loads an identity's session into a context, and reads it back.
-
-The format is Playwright's storage state, with an added `sessionStorage` list for each origin.
-"""
+"""Loads and saves an identity's session: Playwright's storage state, plus a `sessionStorage` list for each origin."""
 
 import asyncio
 import contextlib
@@ -28,7 +25,9 @@ _READ = """() => Array.from({length: sessionStorage.length}, (_, at) => sessionS
 
 def to_playwright_state(session: StoredSession) -> Any:
     """Return the part of the session that Playwright loads by itself."""
-    origins = [{"localStorage": [], **_without(origin, _SESSION_STORAGE)} for origin in session.get("origins", [])]
+    origins = [{"localStorage": [], **origin} for origin in session.get("origins", [])]
+    for origin in origins:
+        origin.pop(_SESSION_STORAGE, None)
     stored = [origin for origin in origins if origin["localStorage"] or origin.get("indexedDB")]
     return {"cookies": session.get("cookies", []), "origins": stored}
 
@@ -132,7 +131,3 @@ async def _serve_blank_pages(tab: Tab) -> AsyncIterator[None]:
     await tab.page.unroute("**/*")
     await tab.session.send("Network.setBypassServiceWorker", {"bypass": False})
     await tab.session.send("Network.disable")
-
-
-def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in mapping.items() if name != key}

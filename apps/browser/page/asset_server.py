@@ -51,10 +51,7 @@ class Assets:
         self._files["/"] = ("text/html", bundle.html)
 
     def find(self, url: str, resource_type: str = "other") -> tuple[str, bytes] | None:
-        """Return an asset's content type and bytes.
-
-        A saved page has names such as `css2` and `style.php`, so the request's resource type overrides the extension.
-        """
+        """Return an asset's type and bytes. `resource_type` overrides the extension, for names such as `style.php`."""
         if not (asset := self._files.get(_get_url_path(url))):
             return None
         content_type, data = asset

@@ -1,7 +1,4 @@
-"""Intercepts a job's requests to serve assets, block resources and add headers.
-
-Interception slows every request, so a job gets only the kinds that it asks for.
-"""
+"""Intercepts requests to serve assets, block resources and add headers. That is slow, so a job must ask for each."""
 
 import contextlib
 import re

@@ -29,16 +29,9 @@ class IsolatedWorld:
         if self._id is None:
             created = await self._session.send("Page.createIsolatedWorld", {"frameId": frame_id})
             self._id = created["executionContextId"]
-        response = await self._session.send(
-            "Runtime.callFunctionOn",
-            {
-                "functionDeclaration": function,
-                "arguments": [{"value": argument} for argument in arguments],
-                "executionContextId": self._id,
-                "awaitPromise": True,
-                "returnByValue": True,
-            },
-        )
+        call = {"functionDeclaration": function, "arguments": [{"value": argument} for argument in arguments]}
+        options = {"executionContextId": self._id, "awaitPromise": True, "returnByValue": True}
+        response = await self._session.send("Runtime.callFunctionOn", call | options)
         if "exceptionDetails" in response:
             raise PlaywrightError(response["result"].get("description", "The page could not be read."))
         return response["result"].get("value")

@@ -262,7 +262,6 @@ def get_frame(request: Request) -> Frame | None:
 
 
 def _is_main_document(request: Request) -> bool:
-    """Return true if the request is for a window's top-level document."""
     return request.resource_type == "document" and not ((frame := get_frame(request)) and frame.parent_frame)
 
 

@@ -1,12 +1,10 @@
 """Scrolls a page or an element, and detects content that is hidden behind an inner scroll bar."""
 
 import asyncio
-import contextlib
 
-from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame, Locator
 
-from apps.browser.failures import job_failed
+from apps.browser.failures import best_effort, job_failed
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 from apps.jobspec.steps import Scroll
@@ -79,9 +77,8 @@ async def has_frame_with_hidden_overflow(tab: Tab, element: Locator | None = Non
 
 
 async def _frame_has_hidden_overflow(frame: Frame, element: Locator | None) -> bool:
-    with contextlib.suppress(PlaywrightError, TimeoutError):  # it has gone, or the element is in another frame
-        async with asyncio.timeout(_FRAME_S):
-            root = element and await element.element_handle()
-            if await (await frame.frame_element()).evaluate(_IS_LARGE_FRAME, root):
-                return bool(await frame.evaluate(_FRAME_SCROLLS))
+    async with best_effort(_FRAME_S):  # it has gone, or the element is in another frame
+        root = element and await element.element_handle()
+        if await (await frame.frame_element()).evaluate(_IS_LARGE_FRAME, root):
+            return bool(await frame.evaluate(_FRAME_SCROLLS))
     return False

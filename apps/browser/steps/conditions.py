@@ -19,7 +19,10 @@ async def wait_for(frame: Frame, condition: Condition) -> None:
     if condition.ms is not None:
         await asyncio.sleep(condition.ms / 1000)
     elif condition.script:
-        while not await _is_truthy(frame, condition.script):
+        while True:
+            with suppress_matching(_NAVIGATION_ERROR):
+                if await evaluation.is_truthy(frame, condition.script):
+                    return
             await asyncio.sleep(_POLL_S)
     elif condition.url:
         while not url_matches(frame.url, condition.url):
@@ -31,12 +34,6 @@ async def wait_for(frame: Frame, condition: Condition) -> None:
             # With several matches, "visible" needs one to be visible and "hidden" needs all to be hidden.
             matches = matches.filter(visible=True)
         await matches.first.wait_for(state="attached" if state in ("visible", "attached") else "detached")
-
-
-async def _is_truthy(frame: Frame, script: str) -> bool:
-    with suppress_matching(_NAVIGATION_ERROR):
-        return await evaluation.is_truthy(frame, script)
-    return False
 
 
 def describe_condition(condition: Condition) -> str:
