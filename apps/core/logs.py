@@ -32,11 +32,8 @@ def _describe_exception(error: BaseException) -> str:
 
 
 def _redact_exception(value: object) -> object:
-    return (
-        _describe_exception(value)
-        if isinstance(value, BaseException) and type(value).__name__ not in _SAFE_EXCEPTIONS
-        else value
-    )
+    is_unsafe = type(value).__name__ not in _SAFE_EXCEPTIONS
+    return _describe_exception(value) if isinstance(value, BaseException) and is_unsafe else value
 
 
 def format_traceback(error: BaseException | None) -> list[str]:
@@ -45,10 +42,8 @@ def format_traceback(error: BaseException | None) -> list[str]:
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))
-        frames = [
-            f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in traceback.extract_tb(error.__traceback__)
-        ]
-        lines += [_describe_exception(error), *reversed(frames)]
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        lines += [_describe_exception(error), *(f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames)]
         inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None
         error = inner or error.__cause__ or error.__context__
     return lines

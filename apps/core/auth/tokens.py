@@ -22,6 +22,7 @@ DEFAULT_DAYS = 30
 """The lifetime of a person's token when none is given. A service account's token is permanent by default."""
 TEMPORARY_LIFETIME = timedelta(minutes=2)
 _TEMPORARY_LABEL = "Lent to a running `loadline submit`"
+_NOT_EXPIRED = Q(expires_at=None) | Q(expires_at__gt=Now())
 
 
 def _hash_secret(secret: str) -> str:
@@ -34,7 +35,7 @@ def visible_to(user: User) -> QuerySet[Token]:
 
 def get_active() -> QuerySet[Token]:
     """Return the tokens that are neither revoked nor expired."""
-    return Token.objects.filter(Q(expires_at=None) | Q(expires_at__gt=Now()), revoked_at=None)
+    return Token.objects.filter(_NOT_EXPIRED, revoked_at=None)
 
 
 def get_permanent_personal() -> QuerySet[Token]:
@@ -127,11 +128,7 @@ def revoke_all(actor: User | None, user: User) -> int:
     """Revoke all of a user's tokens. The caller has locked the user's row, which keeps new ones from being issued."""
     live = Token.objects.filter(user=user, revoked_at=None)
     # Include expired temporary tokens, since they can be renewed.
-    ids = list(
-        live.filter(Q(expires_at=None) | Q(expires_at__gt=Now()) | Q(label=_TEMPORARY_LABEL)).values_list(
-            "pk", flat=True
-        )
-    )
+    ids = list(live.filter(_NOT_EXPIRED | Q(label=_TEMPORARY_LABEL)).values_list("pk", flat=True))
     live.filter(pk__in=ids).update(revoked_at=Now())
     for pk in ids:
         event_log.record("token.revoked", pk, actor=actor, user=user.username)

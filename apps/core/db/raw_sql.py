@@ -13,8 +13,7 @@ Params = Sequence[Any] | Mapping[str, Any] | None
 def fetch_all(statement: str, params: Params = None) -> list[tuple[Any, ...]]:
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
-        rows: list[tuple[Any, ...]] = cursor.fetchall()
-    return rows
+        return list(cursor.fetchall())
 
 
 def fetch_value(statement: str, params: Params = None) -> Any:
@@ -37,11 +36,8 @@ class ModelColumns(Generic[M]):
         self, model: type[M], alias: str, *, only: Collection[str] = (), without: Collection[str] = ()
     ) -> None:
         """Omitted fields are deferred, so Django still loads them on access."""
-        fields = [
-            field
-            for field in model._meta.concrete_fields
-            if field.name not in without and (not only or field.name in only)
-        ]
+        selected = (field for field in model._meta.concrete_fields if not only or field.name in only)
+        fields = [field for field in selected if field.name not in without]
         self._model, self._names = model, [field.attname for field in fields]
         self._text = ", ".join(f'{alias}."{field.column}"' for field in fields)
         self._converters = [

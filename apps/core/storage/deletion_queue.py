@@ -50,10 +50,8 @@ def delete_due(keys: Collection[str] | None = None) -> bool:
     PendingDeletion.objects.filter(key__in=deleted).delete()
     PendingDeletion.objects.filter(key__in=untried).update(due_at=Now())
     if errors:
-        first = next(iter(errors.items()))
-        logger.warning(
-            "Could not delete %s, and will retry. The first is %s: %s", pluralize(len(errors), "file"), *first
-        )
+        count, (key, reason) = pluralize(len(errors), "file"), next(iter(errors.items()))
+        logger.warning("Could not delete %s, and will retry. The first is %s: %s", count, key, reason)
     return bool(deleted) and (bool(untried) or len(claimed) == BATCH_SIZE)
 
 

@@ -16,8 +16,7 @@ def get_missing_permissions() -> list[str]:
 
 def get_problems() -> list[str]:
     """Return a phrase for each reason why expired data is still stored."""
-    problems = (
-        [f"{pluralize(count, 'expired file')} could not be deleted"] if (count := deletion_queue.count_failed()) else []
-    )
+    count = deletion_queue.count_failed()
+    problems = [f"{pluralize(count, 'expired file')} could not be deleted"] if count else []
     denied = (permission for permission in get_missing_permissions() if permission in _VERSION_PERMISSIONS)
     return problems + [f"deleted files keep their versions, because S3 denies {permission}" for permission in denied]

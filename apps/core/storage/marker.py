@@ -105,12 +105,11 @@ def _choose_mark_for_bucket(bucket: "BucketStorage", installation: Installation,
 
 def _get_newest_artifact_keys() -> tuple[list[str], bool]:
     """Return the keys of the newest artifacts, and whether any is too recent for a lifecycle rule to have expired."""
-    artifacts = apps.get_model("jobs", "Artifact").objects.order_by("-pk")  # `core` cannot import `jobs`
+    artifacts = apps.get_model("jobs", "Artifact").objects  # `core` cannot import `jobs`
+    keys = artifacts.order_by("-pk").values_list("key", flat=True)
     retention = F("job__workload_class__retain_artifacts_days") * Value(timedelta(days=1))
-    retained = list(
-        artifacts.filter(job__finished_at__gt=Now() - retention).values_list("key", flat=True)[:_SAMPLE_SIZE]
-    )
-    return retained or list(artifacts.values_list("key", flat=True)[:_SAMPLE_SIZE]), bool(retained)
+    retained = list(keys.filter(job__finished_at__gt=Now() - retention)[:_SAMPLE_SIZE])
+    return retained or list(keys[:_SAMPLE_SIZE]), bool(retained)
 
 
 def _hash_address(bucket: "BucketStorage") -> str:

@@ -138,9 +138,8 @@ class BucketStorage(S3Storage):
         """Delete the object's noncurrent versions and its delete markers. A current version stays."""
         key = self._prefix + name
         with _translate_errors("s3:ListBucketVersions"):
-            pages = list(
-                self._client.get_paginator("list_object_versions").paginate(Bucket=self.bucket_name, Prefix=key)
-            )
+            paginator = self._client.get_paginator("list_object_versions")
+            pages = list(paginator.paginate(Bucket=self.bucket_name, Prefix=key))
         versions = [version for page in pages for version in page.get("Versions", []) if not version["IsLatest"]]
         # The markers go last. Without them, a version that could not be deleted would become current again.
         for version in [*versions, *(marker for page in pages for marker in page.get("DeleteMarkers", []))]:

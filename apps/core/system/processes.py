@@ -46,6 +46,11 @@ class ProcessRef(NamedTuple):
                 return process
         return None
 
+    def kill(self) -> None:
+        if process := self.find():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
 
 def _read_stat(pid: int) -> _ProcessStat | None:
     with contextlib.suppress(psutil.Error, OSError, IndexError):
@@ -105,17 +110,14 @@ def reap_orphans(children: Collection[int]) -> None:
 
 def wait_for_exit(refs: Iterable[ProcessRef], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
-    running = list(refs)
-    while (running := [ref for ref in running if ref.status()]) and time.monotonic() < deadline:
+    while (refs := [ref for ref in refs if ref.status()]) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    return not running
+    return not refs
 
 
 def kill(refs: Iterable[ProcessRef], timeout_s: float = 5) -> bool:
     """Kill the processes and their descendants, and return true if all have exited."""
     targets = get_process_tree(refs)
     for ref in targets:
-        if process := ref.find():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        ref.kill()
     return wait_for_exit(targets, timeout_s)

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from django.db.models.functions import Now
 
 from apps.core.states import Mode
-from apps.fleet import group_planning, hosts
-from apps.fleet.group_planning import ClassDemand, GroupKind
-from apps.fleet.limits import EffectiveLimit
+from apps.fleet import hosts
+from apps.fleet.group_planning import ClassDemand, GroupKind, count_groups_needed, get_max_groups
 from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import Host, Peak
 from apps.jobs.lifecycle import leases
@@ -41,14 +40,10 @@ def calculate(
         at_limit = set(allowed)
     else:
         reservation_id, queue = None, claimable.for_region(host.region_id, lacks_sandbox=host.sandboxed is False)
-        allowed = {
-            workload_class.pk: {
-                release: limit
-                for release, limit in in_force.get_limits_by_release(host, workload_class).items()
-                if release in releases.installed
-            }
-            for workload_class in classes
-        }
+        allowed = {}
+        for workload_class in classes:
+            by_release = in_force.get_limits_by_release(host, workload_class)
+            allowed[workload_class.pk] = {pk: limit for pk, limit in by_release.items() if pk in releases.installed}
         peaks = Peak.objects.filter(region=host.region_id, warm_from__lte=Now(), ends_at__gt=Now())
         at_limit = set(peaks.values_list("workload_class", flat=True)) if host.mode == Mode.SERVING else set()
 
@@ -59,29 +54,22 @@ def calculate(
     running = Counter(leases.holding_slots().filter(group__host=host).values_list("job__workload_class", flat=True))
     pools = {workload_class.pk: workload_class.pool for workload_class in classes}
     demands: dict[GroupKind, list[ClassDemand]] = defaultdict(list)
+    groups_at_limit = 0
     for class_id in [pk for pk in dict.fromkeys([*waiting, *pools]) if pk in pools]:
         pool = pools[class_id]
         # A single-job browser drains once it has its job, so only queued jobs need a new one.
         jobs = (waiting[class_id][1] if class_id in waiting else 0) + (running[class_id] if pool else 0)
         for release_id, limit in allowed[class_id].items():
             is_at_limit = class_id in at_limit and bool(pool or not reservation_id)
-            demand = ClassDemand(
-                limit.per_host if is_at_limit else jobs, limit if pool else replace(limit, per_group=1)
-            )
-            demands[GroupKind(release_id, pool, reservation_id)].append(demand)
+            group_limit = limit if pool else replace(limit, per_group=1)
+            kind = GroupKind(release_id, pool, reservation_id)
+            demands[kind].append(ClassDemand(limit.per_host if is_at_limit else jobs, group_limit))
+            groups_at_limit = max(groups_at_limit, count_groups_needed([ClassDemand(limit.per_host, group_limit)]))
 
-    groups = {kind: group_planning.count_groups_needed(kind_demands) for kind, kind_demands in demands.items()}
+    groups = {kind: count_groups_needed(kind_demands) for kind, kind_demands in demands.items()}
     limits = {kind: max(demand.limit.per_group for demand in kind_demands) for kind, kind_demands in demands.items()}
     if startup_kind:
         groups = {startup_kind: 0} | groups | {startup_kind: max(1, groups.get(startup_kind, 0))}
         limits.setdefault(startup_kind, 1)
-    groups_at_limit = max(
-        (_count_groups_at_limit(demand.limit) for kind_demands in demands.values() for demand in kind_demands),
-        default=0,
-    )
-    max_groups = group_planning.get_max_groups(host.provisional_limit, groups_at_limit)
+    max_groups = get_max_groups(host.provisional_limit, groups_at_limit)
     return GroupDemand(groups, limits, max_groups, lacks_release=bool(releases.missing))
-
-
-def _count_groups_at_limit(allowed: EffectiveLimit) -> int:
-    return group_planning.count_groups_needed([ClassDemand(allowed.per_host, allowed)])

@@ -96,9 +96,8 @@ class HealthServer:
             case [b"GET", b"/healthz"]:
                 error = self.get_liveness_error()
             case [b"GET", b"/readyz"]:
-                error = await asyncio.get_running_loop().run_in_executor(
-                    self._database_thread, self.get_readiness_error
-                )
+                loop = asyncio.get_running_loop()
+                error = await loop.run_in_executor(self._database_thread, self.get_readiness_error)
             case _:
                 return 404, "Ask for /healthz or /readyz."
         return (503, error) if error else (200, "ok")

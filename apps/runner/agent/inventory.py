@@ -63,9 +63,8 @@ def get_runnable_releases(known: Collection[Release] = ()) -> list[Release]:
 def update_host(host: Host, runnable: list[Release]) -> None:
     if set(runnable) != set(host.releases.all()):
         host.releases.set(runnable)
-        event_log.record(
-            "host.releases_changed", host.name, wake=True, releases=sorted(release.name for release in runnable)
-        )
+        names = sorted(release.name for release in runnable)
+        event_log.record("host.releases_changed", host.name, wake=True, releases=names)
     if Host.objects.filter(pk=host.pk).exclude(os_image=(image := get_os_image())).update(os_image=image):
         event_log.record("host.os_image_changed", host.name, os_image=image)
 

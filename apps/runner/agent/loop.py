@@ -110,11 +110,9 @@ class Agent:
                 return
 
     def _is_urgent(self, notification: PgNotification) -> bool:
-        if notification.kind.startswith(_GROUP_CHANGE_EVENTS):
-            return True
-        return notification.subject == self._host.name or (
-            notification.kind == "job.succeeded" and self._host.state == HostState.STARTING
-        )
+        kind, subject = notification
+        may_end_startup = kind == "job.succeeded" and self._host.state == HostState.STARTING
+        return kind.startswith(_GROUP_CHANGE_EVENTS) or subject == self._host.name or may_end_startup
 
     def _heartbeat(self, own_processes: Sequence[ProcessRef]) -> bool:
         """Store a sample of the host. Return false if another agent has taken its name."""
@@ -145,10 +143,8 @@ class Agent:
 
     def _drain(self) -> None:
         """Let running jobs finish. Stop those that take too long, which the retry rules then queue again."""
-        for step, timeout_s, requests in (
-            (groups.drain, self.drain_s, 1),
-            (groups.begin_closing, STOP_JOBS_TIMEOUT_S, 2),
-        ):
+        stages = (groups.drain, self.drain_s, 1), (groups.begin_closing, STOP_JOBS_TIMEOUT_S, 2)
+        for step, timeout_s, requests in stages:
             deadline = time.monotonic() + timeout_s
             with suppress(db.Error):
                 hosts.mark_stopping(self._host)

@@ -50,11 +50,9 @@ def get_headroom_bytes(host: Resources, margin: float) -> float:
 
 def choose_victim(candidates: Iterable[KillCandidate], memory_bytes: int) -> KillCandidate | None:
     """Return the largest renderer, unless another process is far larger."""
-    return max(
-        (candidate for candidate in candidates if candidate.is_renderer or candidate.private_bytes >= _MIN_OTHER_BYTES),
-        key=lambda candidate: candidate.private_bytes + candidate.is_renderer * memory_bytes * _RENDERER_BIAS,
-        default=None,
-    )
+    worth_killing = (each for each in candidates if each.is_renderer or each.private_bytes >= _MIN_OTHER_BYTES)
+    bias = memory_bytes * _RENDERER_BIAS
+    return max(worth_killing, key=lambda each: each.private_bytes + (bias if each.is_renderer else 0), default=None)
 
 
 class OomGuard:
@@ -96,10 +94,9 @@ class OomGuard:
                 yield KillCandidate(ref, memory.rss - memory.shared, "--type=renderer" in command)
 
     def _kill(self, victim: KillCandidate, host: Resources) -> None:
-        if not (process := victim.ref.find()):
+        if not victim.ref.status():
             return
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+        victim.ref.kill()
         logger.warning(
             "Only %d MB of memory was left, so %s (pid %d, %d MB) was killed to prevent an OOM kill of the whole host.",
             host.memory_available_bytes // MB,

@@ -31,15 +31,11 @@ class GroupSnapshot:
     """The number of attempts that the group has started."""
 
 
-_SNAPSHOTS = (
-    Group.objects.exclude(state=GroupState.CLOSED)
-    .annotate(
-        age=Now() - F("created_at"),
-        silent=Now() - F("heartbeat_at"),
-        busy=leases.count_slots("group"),
-        jobs=Count("attempts"),
-    )
-    .order_by("pk")
+_SNAPSHOTS = Group.objects.exclude(state=GroupState.CLOSED).annotate(
+    age=Now() - F("created_at"),
+    silent=Now() - F("heartbeat_at"),
+    busy=leases.count_slots("group"),
+    jobs=Count("attempts"),
 )
 """Built once, since the agent runs it in every tick."""
 
@@ -47,7 +43,7 @@ _SNAPSHOTS = (
 def take_snapshots(host: Host) -> list[GroupSnapshot]:
     return [
         GroupSnapshot(group, group.age.total_seconds(), group.silent.total_seconds(), group.busy, group.jobs)
-        for group in _SNAPSHOTS.filter(host=host)
+        for group in _SNAPSHOTS.filter(host=host).order_by("pk")
     ]
 
 
@@ -57,9 +53,7 @@ def get_kill_reason(snapshot: GroupSnapshot, *, had_time_to_renew: bool) -> str 
         return None
     if not snapshot.group.process_refs[0].status():
         return "worker_died"
-    if had_time_to_renew and snapshot.silent_s > HEARTBEAT_TIMEOUT.total_seconds():
-        return "worker_silent"
-    return None
+    return "worker_silent" if had_time_to_renew and snapshot.silent_s > HEARTBEAT_TIMEOUT.total_seconds() else None
 
 
 def clean_up_group(

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -34,13 +34,11 @@ class HostSampler:
 
 
 def get_disk_free_bytes() -> int:
-    return min(_free_bytes())
-
-
-def _free_bytes() -> Iterator[int]:
+    free = []
     for folder in settings.WATCHED_FOLDERS:
         with suppress(OSError):  # a shared folder that is unavailable must not crash every host's agent
-            yield shutil.disk_usage(folder).free
+            free.append(shutil.disk_usage(folder).free)
+    return min(free)
 
 
 class ProcessUsage(NamedTuple):
@@ -49,9 +47,8 @@ class ProcessUsage(NamedTuple):
 
 
 def measure_groups(groups: Iterable[Group]) -> ProcessUsage:
-    return _measure_processes(
-        processes.get_process_tree(ref for group in groups for ref in group.process_refs), with_renderers=True
-    )
+    tree = processes.get_process_tree(ref for group in groups for ref in group.process_refs)
+    return _measure_processes(tree, with_renderers=True)
 
 
 def _measure_processes(refs: Iterable[ProcessRef], *, with_renderers: bool) -> ProcessUsage:

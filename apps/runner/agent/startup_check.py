@@ -38,12 +38,9 @@ class StartupCheck:
             self._check_result(self._job)
         if self._job is None and self._host.state == HostState.STARTING and time.monotonic() >= self._retry_at:
             # Prefer a class that needs no sandbox, which any host may run, and then one that shares a browser.
-            classes = sorted(
-                hosts.get_eligible_classes(self._host),
-                key=lambda workload_class: (workload_class.isolation.require_sandbox, not workload_class.pool),
-            )
-            if classes:
-                self._job = trials.submit_startup_job(self._host, classes[0])
+            if classes := hosts.get_eligible_classes(self._host):
+                best = min(classes, key=lambda candidate: (candidate.isolation.require_sandbox, not candidate.pool))
+                self._job = trials.submit_startup_job(self._host, best)
             else:
                 hosts.set_note(self._host, "No class can run here yet, so it has had no job to prove itself on.")
         if self._job is None or self._job.state != JobState.QUEUED:

@@ -33,16 +33,13 @@ class Cluster:
         With `dies_with_parent` it needs no `begin`: it starts at once, and is killed when this process ends.
         """
         shell = _DIE_WITH_PARENT if dies_with_parent else _WAIT_FOR_START
+        python_path = os.pathsep.join(sys.path)
+        variables = {"PYTHONPATH": python_path, "_LOADLINE_QUEUE": queue, "_LOADLINE_WORKERS": str(workers)}
         self.workers = workers
         self._child = subprocess.Popen(
-            # -P and the path: a package named `apps` in the working folder must not stand in for ours.
+            # -P and PYTHONPATH: a package named `apps` in the working folder must not stand in for ours.
             [*shell, sys.executable, "-P", "-m", "apps.runner.djangoq.qcluster", *preload],
-            env=os.environ
-            | {
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                "_LOADLINE_QUEUE": queue,
-                "_LOADLINE_WORKERS": str(workers),
-            },
+            env=os.environ | variables,
             stdin=subprocess.PIPE,
             start_new_session=True,  # or Ctrl-C would reach the drivers and fail running jobs
         )
@@ -80,7 +77,7 @@ class Cluster:
 
     @property
     def is_any_frozen(self) -> bool:
-        """As of the last `frozen_s`."""
+        """True if the last call of `frozen_s` saw a stopped process."""
         return bool(self._frozen_since)
 
     def kill(self, *, sparing: Collection[ProcessRef] = ()) -> None:
@@ -97,14 +94,11 @@ def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ())
     process_groups = {_get_process_group(ref.pid) for ref in members} - {None, os.getpgrp()}
     # django-q2's sentinel replaces each worker that dies until it is dead itself, so one pass is not enough.
     for _ in range(_MAX_KILL_PASSES):
-        targets = set(processes.get_process_tree([*members, *_find_in_process_groups(process_groups)])) - set(
-            processes.get_process_tree(sparing)
-        )
-        if not targets:
+        found = processes.get_process_tree([*members, *_find_in_process_groups(process_groups)])
+        if not (targets := set(found) - set(processes.get_process_tree(sparing))):
             return
-        for process in filter(None, map(ProcessRef.find, targets)):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        for ref in targets:
+            ref.kill()
         if not processes.wait_for_exit(targets, 5):
             return
 

@@ -30,8 +30,6 @@ class Command(ActingCommand):
         token, secret = tokens.issue(actor, user, days=options["expires"], permanent=options["permanent"])
         # Only at a terminal: a script may capture both streams as the token.
         if token.expires_at and options["expires"] is None and sys.stderr.isatty():
-            notice = (
-                f"This token expires on {format_utc(token.expires_at)}. For a program, use a service account's token."
-            )
-            self.stderr.write(notice, style_func=str)
+            notice = f"This token expires on {format_utc(token.expires_at)}."
+            self.stderr.write(f"{notice} For a program, use a service account's token.", style_func=str)
         self.stdout.write(secret)

@@ -62,12 +62,10 @@ class Command(ReportCommand):
 
 
 def _filter_tokens(actor: User, options: dict[str, Any]) -> list[Token]:
-    matching = tokens.visible_to(actor) & (
-        tokens.get_permanent_personal() if options["permanent"] else tokens.get_active()
-    )
+    matching = tokens.get_permanent_personal() if options["permanent"] else tokens.get_active()
     if options["user"]:
         matching = matching.filter(user=get_by_name(User.objects.all(), options["user"], "user", field="username"))
-    return list(matching.order_by("pk"))
+    return list((tokens.visible_to(actor) & matching).order_by("pk"))
 
 
 def _format_expiry(token: Token) -> str:
