@@ -37,10 +37,11 @@ _TRIAL_JOBS = Job.objects.filter(reservation__isnull=False, input_removed=False)
 
 _SHARED_WITH_WEB = [
     PeriodicTask("flush_refusal_counts", counters.flush_refusal_counts, 2),
-    PeriodicTask("end_abandoned_measurements", end_abandoned_measurements, 2, only_if=_OPEN_MEASUREMENTS),
-    PeriodicTask("advance_comparisons", advance_queue, 2, only_if=_OPEN_COMPARISONS),
+    PeriodicTask("end_abandoned_measurements", end_abandoned_measurements, 6, only_if=_OPEN_MEASUREMENTS),
+    PeriodicTask("advance_comparisons", advance_queue, 6, only_if=_OPEN_COMPARISONS),
     PeriodicTask("monitor", monitor.run_cycle_if_due, monitor.POLL_INTERVAL_S, only_if=monitor.DUE),
 ]
+"""The intervals are the agent's. Web runs all of these every 2 s."""
 TIME_CRITICAL = [
     PeriodicTask("fire_recurring_jobs", recurring.fire_due, 1),
     PeriodicTask("close_groups_of_retired_hosts", controls.close_groups_of_retired_hosts, 2, only_if=_GROUPS_TO_CLOSE),

@@ -4,6 +4,10 @@ Every agent and every web process does this, so it continues while any of them i
 """
 
 import time
+from datetime import timedelta
+
+from django.db.models import Q
+from django.db.models.functions import Now
 
 from apps.core.db.plan_cache import has_rows
 from apps.fleet import hosts
@@ -20,7 +24,12 @@ _DEADLINE_HANDLERS = (
     (reservations.expired(), reservations.end_expired),
 )
 _LATE_HOSTS = hosts.silent_for(HEARTBEAT_TIMEOUT / 2)
-_WITH_DEADLINES = (leases.holding_slots(), Job.objects.queued(), reservations.live(), _LATE_HOSTS)
+_MARGIN = timedelta(seconds=10)
+_CURRENT_JOBS = Job.objects.queued().filter(
+    Q(queued_at__lte=Now() + _MARGIN) | Q(start_by__lte=Now() + _MARGIN) | Q(created_at__gt=Now() - _MARGIN)
+)
+"""Queued jobs, except those scheduled for later. New ones count, or an idle agent would tick for each of a batch."""
+_WITH_DEADLINES = (leases.holding_slots(), _CURRENT_JOBS, reservations.live(), _LATE_HOSTS)
 
 
 class DatabaseContact:
@@ -51,7 +60,7 @@ def end_overdue() -> None:
 
 
 def reap(contact: DatabaseContact) -> bool:
-    """Handle every deadline that has passed. Return true if there is no job, reservation or late host to watch."""
+    """Handle every deadline that has passed. Return true if no current job, reservation or late host is left."""
     is_idle = not any(map(has_rows, _WITH_DEADLINES))
     if not is_idle:
         end_overdue()

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 TICK_S = 1
 IDLE_TICK_S = 3
-"""Used while the whole fleet has no job. Any notification ends the wait."""
+"""Used while the whole fleet has no job, or only jobs that are scheduled for later. Any notification ends the wait."""
 DRAIN_TIMEOUT_S = 30
 STOP_JOBS_TIMEOUT_S = 8
 _GROUP_CHANGE_EVENTS = ("group.active", "group.draining", "group.closed", "canary.", "class.release_", "class.limit_")

@@ -89,6 +89,15 @@ def test_the_agent_waits_longer_only_while_the_fleet_has_no_job(idle):
     assert idle.tick() == 1
 
 
+@pytest.mark.parametrize("field", ["queued_at", "start_by"])
+def test_a_fleet_is_idle_until_shortly_before_a_scheduled_job_falls_due_or_expires(idle, field):
+    submit_for_later()
+    Job.objects.update(created_at=Now() - timedelta(minutes=1))
+    assert idle.tick() == 3
+    Job.objects.update(**{field: Now() + timedelta(seconds=8)})
+    assert idle.tick() == 1
+
+
 def test_a_notification_or_a_stop_request_ends_the_wait(idle):
     idle.notifications = [PgNotification("job.queued", "any")]
     assert idle.tick() == 1
