@@ -105,7 +105,8 @@ async def _lifespan(receive: Receive, send: Send) -> None:
 async def _listen(has_events: asyncio.Event) -> None:
     async for notification in pg_listener.listen(event_log.EVENTS_CHANNEL):
         if notification == pg_listener.CONNECTED:
-            await asyncio.to_thread(_drain_pool)
+            # Replace the pool's connections after an outage, or requests would find the dead ones one by one.
+            await asyncio.to_thread(lambda: connection.pool.drain())  # type: ignore[attr-defined]
         job_waiters.on_notification(notification)
         live.handle_notification(notification)
         if notification.kind in event_types.MESSAGES:
@@ -158,15 +159,7 @@ async def _run_periodic_tasks() -> None:
 
 
 async def _release_memory() -> None:
-    def once() -> None:
-        releaser.release_if_quieter(requests_in_progress.used)
-        releaser.release_if_changed()
-
     while True:
         await asyncio.sleep(_RELEASE_MEMORY_S)
-        await asyncio.to_thread(once)
-
-
-def _drain_pool() -> None:
-    """Replace the pool's connections after an outage, or requests would find the dead ones one by one."""
-    connection.pool.drain()  # type: ignore[attr-defined]
+        await asyncio.to_thread(releaser.release_if_quieter, requests_in_progress.used)
+        await asyncio.to_thread(releaser.release_if_changed)

@@ -8,7 +8,7 @@ import itertools
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import django
 import django.db
@@ -45,16 +45,16 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except (Refusal, ImproperlyConfigured) as refusal:
-        _fail(str(refusal))
+        sys.exit(f"loadline: {refusal}")
     except (psycopg.OperationalError, django.db.OperationalError) as error:
-        _fail(startup_retry.describe_database_error(error))
+        sys.exit(f"loadline: {startup_retry.describe_database_error(error)}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
 
 def _run(arguments: list[str]) -> None:
     if arguments in ([], ["help"], ["--help"], ["-h"]):
-        print(_build_usage())
+        _print_usage()
     elif arguments in (["version"], ["--version"]):
         print(importlib.metadata.version("loadline-control-plane"))
     elif arguments[0] == "demo":  # it starts its own system, so it must not read the settings or the data folder
@@ -136,22 +136,11 @@ def _run_with_data(command: str, arguments: list[str]) -> None:
         execute_from_command_line(["loadline", *arguments])
 
 
-def _build_usage() -> str:
+def _print_usage() -> None:
     django.setup()
     commands = {name: app for name, app in get_commands().items() if app.partition(".")[0] in ("apps", "controlplane")}
-    summaries = {
-        name: load_command_class(app, name).help.partition(". ")[0].rstrip(".") for name, app in commands.items()
-    }
-    return "\n".join(
-        [
-            "usage: loadline COMMAND [OPTIONS]",
-            "",
-            *(f"  {name:<12}{summaries[name]}" for name in sorted(commands, key=lambda name: (name != "up", name))),
-            "",
-            "`loadline COMMAND --help` describes one. Django's commands work too: `loadline help --commands`.",
-        ]
-    )
-
-
-def _fail(message: str) -> NoReturn:
-    sys.exit(f"loadline: {message}")
+    print("usage: loadline COMMAND [OPTIONS]\n")
+    for name in sorted(commands, key=lambda name: (name != "up", name)):
+        summary = load_command_class(commands[name], name).help.partition(". ")[0].rstrip(".")
+        print(f"  {name:<12}{summary}")
+    print("\n`loadline COMMAND --help` describes one. Django's commands work too: `loadline help --commands`.")

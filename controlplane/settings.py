@@ -8,18 +8,19 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.core.exceptions import ImproperlyConfigured
 
 from apps.console.settings import UNFOLD  # noqa: F401
 from apps.notifications import email_url
 from apps.policies import oidc_settings
-from controlplane.config import storage_url
+from controlplane.config import public_url, storage_url
 from controlplane.config.data_folder import DataFolder
-from controlplane.config.https_settings import *  # noqa: F403
 
 DATA = DataFolder.current()
 
+_YEAR_S = 365 * 24 * 3600
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries templates and static files inside this package; a checkout has them beside it.
 _ASSETS_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
@@ -44,6 +45,20 @@ SECRET_KEY = DATA.secret_key() or secrets.token_urlsafe(50)
 # A function, so that a running process sees a rotated key.
 ENCRYPTION_KEYS = DATA.encryption_keys
 
+PUBLIC_URL = public_url.parse(os.environ.get("LOADLINE_PUBLIC_URL", ""))
+_PROXIES = os.environ.get("LOADLINE_TRUSTED_PROXIES", "127.0.0.1,::1" if PUBLIC_URL else "")
+TRUSTED_PROXIES = public_url.parse_trusted_proxies(_PROXIES)
+_HOSTS = os.environ.get("LOADLINE_ALLOWED_HOSTS") or "127.0.0.1,localhost,[::1]"
+ALLOWED_HOSTS = public_url.parse_allowed_hosts(_HOSTS, PUBLIC_URL)
+if PUBLIC_URL.startswith("https:"):
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    # Only the console has middleware, so probes, /metrics and the API still answer plain HTTP at web's own address.
+    SECURE_SSL_REDIRECT = True
+    SECURE_SSL_HOST = urlsplit(PUBLIC_URL).netloc
+    # HSTS ignores ports, so a long max-age on localhost would affect a developer's other servers.
+    SECURE_HSTS_SECONDS = 60 if urlsplit(PUBLIC_URL).hostname == "localhost" else _YEAR_S
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
+
 EMERGENCY_MEMORY = _read_number("LOADLINE_EMERGENCY_MEMORY", 0.1, below=1)
 GROUP_MAX_AGE_S = _read_number("LOADLINE_GROUP_MAX_AGE_S", 3600)
 GROUP_MAX_JOBS = _read_number("LOADLINE_GROUP_MAX_JOBS", 1000)
@@ -63,9 +78,8 @@ _STORAGE = storage_url.parse(_STORAGE_URL) if _STORAGE_URL else storage_url.fold
 # Outside artifacts/, so that the data folder is still recognised as the fleet's storage after artifacts/ is deleted.
 STORAGE_MEMO = None if _STORAGE_URL else DATA.path / "storage-mark"
 # A host stops taking jobs when the disk under one of these is nearly full. An S3 location is a str, and is skipped.
-WATCHED_FOLDERS = [
-    path for path in (DATA.path, _STORAGE["OPTIONS"]["location"], Path("/tmp")) if isinstance(path, Path)
-]
+_LOCATION = _STORAGE["OPTIONS"]["location"]
+WATCHED_FOLDERS = [path for path in (DATA.path, _LOCATION, Path("/tmp")) if isinstance(path, Path)]
 
 INSTALLED_APPS = [
     "apps.console",
@@ -155,9 +169,8 @@ AUTH_PASSWORD_VALIDATORS = [
 OIDC = oidc_settings.read_provider(os.environ)
 OIDC_SESSION_HOURS = _read_number("LOADLINE_OIDC_SESSION_HOURS", 8, below=10_000)
 OIDC_TOKEN_DAYS = _read_number("LOADLINE_OIDC_TOKEN_DAYS", 7, below=10_000)
-OIDC_ACCESS_DAYS = _read_number(
-    "LOADLINE_OIDC_ACCESS_DAYS", max(30, OIDC_TOKEN_DAYS, OIDC_SESSION_HOURS / 24), below=10_000
-)
+_DEFAULT_ACCESS_DAYS = max(30, OIDC_TOKEN_DAYS, OIDC_SESSION_HOURS / 24)
+OIDC_ACCESS_DAYS = _read_number("LOADLINE_OIDC_ACCESS_DAYS", _DEFAULT_ACCESS_DAYS, below=10_000)
 LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"
 LOGOUT_REDIRECT_URL = "admin:login"
@@ -203,7 +216,6 @@ SPECTACULAR_SETTINGS = {
     "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
 }
 
-_YEAR_S = 365 * 24 * 3600
 Q_CLUSTER = {
     "name": "loadline",
     "broker_class": "apps.runner.djangoq.broker.NotifyBroker",

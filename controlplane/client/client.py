@@ -132,10 +132,8 @@ class Client:
 
     def download(self, source: Job | Artifact, path: str | os.PathLike[str]) -> Path:
         """Save an artifact, or a job's output. An existing file is replaced only once the download is complete."""
-        target = Path(path)
-        self._connection.send(
-            "GET", _artifact_path(source), lambda response: write_atomically(target, response.iter_bytes()), {}
-        )
+        target, api_path = Path(path), _artifact_path(source)
+        self._connection.send("GET", api_path, lambda response: write_atomically(target, response.iter_bytes()), {})
         return target
 
     def lookup(self, path: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Connection:
         self._patience_s = patience_s
         self._on_retry = on_retry
         self._closed = threading.Event()
-        self._secret()
+        self._secret()  # refuse a missing or malformed token at once
         self._http = httpx.Client(
             headers=headers,
             timeout=httpx.Timeout(60, connect=10),
@@ -100,9 +100,8 @@ class Connection:
         elif response.status_code in _GATEWAY_STATUSES and "Retry-After" not in response.headers:
             return Unreachable("unreachable", f"{status}.")
         elif response.has_redirect_location:
-            refused = Refused(
-                "redirected", f"{status}, to {response.headers['Location']}. The token is not sent there."
-            )
+            location = response.headers["Location"]
+            refused = Refused("redirected", f"{status}, to {location}. The token is not sent there.")
         else:
             refused = Refused("unexpected_answer", f"{status}, and not as Loadline would.")
         refused.status, refused.errors = response.status_code, problem.get("errors", ())

@@ -1,7 +1,4 @@
-"""The data folder (LOADLINE_DATA): its paths, its keys and the database settings.
-
-Only `create()` and `save_missing_keys()` write to the disk.
-"""
+"""The data folder (LOADLINE_DATA): its paths, keys and database. Only `create` and `save_missing_keys` write to it."""
 
 import hashlib
 import os
@@ -15,13 +12,11 @@ import platformdirs
 
 from apps.core.errors import Conflict, Invalid, Unavailable
 from controlplane import files
-from controlplane.config import libpq
 
 FORMAT = 1
 """The folder's format. It implies the embedded PostgreSQL's major version, 18, since no other can open its files."""
 _KEEPALIVES = {"keepalives_idle": 4, "keepalives_interval": 2, "keepalives_count": 3, "tcp_user_timeout": 10_000}
-# A process that freezes or is cut off in a transaction would keep a host's or a class's row locked, and block all
-# others.
+# Otherwise a process that freezes or is cut off in a transaction keeps a host's or class's row locked for all others.
 _SESSION_OPTIONS = "-c idle_in_transaction_session_timeout=10s"
 
 
@@ -35,7 +30,11 @@ class DataFolder:
         # Export the absolute path, since a child process may have another working folder or home.
         os.environ["LOADLINE_DATA"] = str(path)
         folder = cls(path)
-        libpq.clear_environment(embedded=folder.embedded)
+        # A shell may have set libpq's variables for another database, and no connection option can override PGSERVICE.
+        os.environ.pop("PGHOSTADDR", None)  # it overrides a connection's host, even a socket
+        if folder.embedded:
+            for name in [name for name in os.environ if name.startswith("PG") and name != "PGCONNECT_TIMEOUT"]:
+                del os.environ[name]
         return folder
 
     @property
@@ -114,8 +113,7 @@ class DataFolder:
             raise Invalid("LOADLINE_SECRET_KEY is empty. Give every machine the same, as from `openssl rand -hex 32`.")
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            # A folder that is not empty, such as a home, keeps its mode. Everything that we put in it is private
-            # anyway.
+            # A folder that is not empty, such as a home, keeps its mode. What we put in it is private anyway.
             if self.path.stat().st_uid == os.geteuid() and not any(self.path.iterdir()):
                 self.path.chmod(0o700)
             self.run.mkdir(0o700, exist_ok=True)

@@ -81,17 +81,16 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        depot = self._get_signed_in_depot()
+        number = _parse_number(dict(parse_qsl(query)).get("number", ""))
+        cookie = SimpleCookie(self.headers.get("Cookie", "")).get("harbour")
+        depot = self.server.sessions.get(cookie.value) if cookie else None
         if path in _FILES:
             file, content_type = _FILES[path]
             self._respond(HTTPStatus.OK, {"Content-Type": content_type}, file.read_bytes())
         elif path == "/":
             self.server.is_responding.wait()
             self._send_page("Catalogue", _render("catalogue"))
-        elif (
-            path == "/invoice"
-            and 0 < (number := _parse_number(dict(parse_qsl(query)).get("number", ""))) <= LAST_INVOICE
-        ):
+        elif path == "/invoice" and 0 < number <= LAST_INVOICE:
             with self.server.invoicing:
                 time.sleep(INVOICE_S)
             self._send_page(f"Invoice {number}", _render_invoice(number))
@@ -117,10 +116,6 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Log nothing, since the tour is printed on the terminal."""
-
-    def _get_signed_in_depot(self) -> str | None:
-        cookie = SimpleCookie(self.headers.get("Cookie", "")).get("harbour")
-        return self.server.sessions.get(cookie.value) if cookie else None
 
     def _send_page(self, title: str, content: str, status: HTTPStatus = HTTPStatus.OK) -> None:
         page = _render("frame", title=title, content=content)

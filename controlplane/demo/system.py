@@ -1,15 +1,15 @@
 """The demo's own `loadline up` process, used through its API and commands, and removed afterwards."""
 
+import json
 import os
 import secrets
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -22,7 +22,7 @@ from apps.machine.browser_builds import find_or_install_browser
 from controlplane.client.connection import Connection
 from controlplane.config.data_folder import DataFolder
 from controlplane.config.listen_address import ListenAddress
-from controlplane.launcher.supervisor import ROOT
+from controlplane.launcher.supervisor import LOADLINE, ROOT
 
 T = TypeVar("T")
 
@@ -93,15 +93,10 @@ class DemoSystem:
         self._process_tree = processes.get_process_tree(self._process_tree)
 
     def api(self, method: str, path: str, body: object = None, *, token: str | None = None) -> Any:
-        """Send an API request, by default as the admin, and return its JSON.
-
-        Not retried, since it may not be idempotent.
-        """
-        connection = Connection(self.url, token or self.token, 0, {}, None)
-        try:
-            return connection.send(method, path, _parse_json_response, {}, json=body)
-        finally:
-            connection.close()
+        """Send an API request, by default as the admin, and return its JSON. Not retried: it may not be idempotent."""
+        with closing(Connection(self.url, token or self.token, patience_s=0, headers={}, on_retry=None)) as connection:
+            content = connection.send(method, path, httpx.Response.read, {}, json=body)
+        return json.loads(content) if content else None
 
     def run_command(self, *arguments: str, input_text: str = "") -> str:
         """Run a `loadline` command with the given standard input, and return its output."""
@@ -143,7 +138,7 @@ class DemoSystem:
     def _spawn(self, *arguments: str, stdin: int | IO[bytes], output: IO[bytes]) -> subprocess.Popen[bytes]:
         """Start a command in its own session, so that Ctrl-C reaches only the demo."""
         return subprocess.Popen(
-            [sys.executable, "-m", "controlplane", *arguments],
+            [*LOADLINE, *arguments],
             cwd=ROOT,
             env=build_environment(os.environ, self.data, self.browser, self.password),
             stdin=stdin,
@@ -169,7 +164,3 @@ class DemoSystem:
         processes.kill(tree)
         self._up.wait()
         shutil.rmtree(DataFolder(self.data).sockets, ignore_errors=True)
-
-
-def _parse_json_response(response: httpx.Response) -> Any:
-    return response.json() if response.read() else None

@@ -5,20 +5,18 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from controlplane.client import Client, Job, LoadlineError, NotEnded, Refused
+from controlplane.client import Client, LoadlineError, NotEnded, Refused
 from controlplane.demo.site import DEPOTS, LAST_INVOICE, DemoSite
 from controlplane.demo.system import DemoSystem
 
-Jobs = Iterator[dict[str, Any]]
+Fields = dict[str, Any]
+Jobs = Iterator[Fields]
 
-_PHONE: dict[str, Any] = {
-    "viewport": {"width": 390, "height": 844},
-    "output": {"type": "screenshot", "full_page": True},
-}
-_JPEG: dict[str, Any] = {"output": {"type": "screenshot", "format": "jpeg"}}
+_PHONE: Fields = {"viewport": {"width": 390, "height": 844}, "output": {"type": "screenshot", "full_page": True}}
+_JPEG: Fields = {"output": {"type": "screenshot", "format": "jpeg"}}
 
 
 def screenshot_jobs(site: DemoSite) -> Jobs:
@@ -60,7 +58,7 @@ class Submitter(threading.Thread):
                 if self.stopping.wait(self._pause_s * random.uniform(0.5, 1.5)):
                     return
 
-    def _send(self, job: dict[str, Any]) -> None:
+    def _send(self, job: Fields) -> None:
         try:
             sent = self._client.submit(job)
         except Refused as refused:
@@ -69,13 +67,9 @@ class Submitter(threading.Thread):
                 self.rejections = self.rejections + Counter([refused.code])
             return
         self.accepted += 1
-        if self._waits:
-            self._await(sent)
-
-    def _await(self, job: Job) -> None:
-        while not (job.has_ended or self.stopping.is_set()):
+        while self._waits and not (sent.has_ended or self.stopping.is_set()):
             with suppress(NotEnded):
-                job = self._client.wait(job, 1)
+                sent = self._client.wait(sent, 1)
 
 
 @contextmanager
@@ -91,12 +85,10 @@ def _running(*submitters: Submitter) -> Iterator[None]:
             submitter.join()
 
 
-@contextmanager
-def light_load(system: DemoSystem, site: DemoSite) -> Iterator[None]:
+def light_load(system: DemoSystem, site: DemoSite) -> AbstractContextManager[None]:
     """Submit a few jobs of each class. Each submitter waits for its job, so a slow machine gets fewer."""
     loads = [(screenshot_jobs(site), 1.5), (invoice_jobs(site), 1.5), (report_jobs(site), 2.5)]
-    with _running(*(Submitter(system, jobs, pause_s, waits=True) for jobs, pause_s in loads)):
-        yield
+    return _running(*(Submitter(system, jobs, pause_s, waits=True) for jobs, pause_s in loads))
 
 
 @contextmanager

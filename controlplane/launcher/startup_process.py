@@ -33,9 +33,8 @@ class StartupProcess:
         if self._socket.recv(1):
             return
         if (status := self._child.wait()) < 0:
-            raise Unavailable(
-                f"Could not start: the process that prepares the database was killed by signal {-status}."
-            )
+            message = f"Could not start: the process that prepares the database was killed by signal {-status}."
+            raise Unavailable(message)
         sys.exit(status or 1)  # the child has printed the error
 
     def starting(self) -> bool:

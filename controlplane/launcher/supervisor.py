@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
 
 import psutil
 
@@ -20,6 +19,7 @@ from apps.core.system.processes import ProcessRef
 from controlplane import files
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 
+LOADLINE = (sys.executable, "-m", "controlplane")
 # Children start in this folder, so that `-m` finds this Loadline and not an `apps` in the user's working folder.
 ROOT = Path(__file__).resolve().parents[2]
 _TICK_S = 0.05
@@ -112,14 +112,16 @@ class Supervisor:
                     fatal = starting()
                     for service in self._services:
                         self._keep_running(service, fatal)
-                    self._check_processes()
+                    self._ensure_database()
+                    for service in self._services:
+                        service.tree.refresh()
                     self._sleep(signals)
             print_status("Stopping. Running jobs get up to 30 s to finish; Ctrl-C again stops sooner.")
         finally:
             for service in self._services:
                 service.stop(lambda: self._hurry)
 
-    def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
+    def _on_signal(self, *_: object) -> None:
         # One signal can arrive twice: sent to the process group, and forwarded by make or timeout.
         if self._stop_requested_at is None:
             self._stop_requested_at = time.monotonic()
@@ -149,11 +151,6 @@ class Supervisor:
                 print_status(f"loadline: {failure}")
             self._database_backoff.failed(time.monotonic())
         return self._database.process() is not None
-
-    def _check_processes(self) -> None:
-        self._ensure_database()
-        for service in self._services:
-            service.tree.refresh()
 
     def _sleep(self, signals: socket.socket) -> None:
         """Sleep until a signal arrives, including SIGCHLD, or until the next check is due."""

@@ -80,11 +80,8 @@ class ListRun:
         write_atomically(self.folder / RESULTS_FILE, (json.dumps(row).encode() + b"\n" for row in self.rows()))
 
     def _row(self, item: ListItem) -> Row:
-        result = (
-            self._transient_failures.get(item.fingerprint)
-            or self.journal.get(item.fingerprint)
-            or results.serialize_result(None, [])
-        )
+        recorded = self._transient_failures.get(item.fingerprint) or self.journal.get(item.fingerprint)
+        result = recorded or results.serialize_result(None, [])
         row = {"line": item.line, "url": item.job.get("url")} | result
         row.pop("stem", None)
         return row | {"files": [str(self.folder / name) for name in result["files"]]}

@@ -37,8 +37,11 @@ class Journal:
         self._offsets: dict[str, int] = {}
         """Where each record is in the file. Results may be megabytes each, so records are not kept in memory."""
         try:
-            self._lock()
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._run = self._load() or self._begin()
+        except BlockingIOError:
+            self.close()
+            raise Conflict(f"Another `loadline submit` is writing to {folder}.") from None
         except BaseException:
             self.close()
             raise
@@ -66,12 +69,6 @@ class Journal:
         self._file.write(json.dumps(line).encode() + b"\n")
         self._file.flush()
         return offset
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Conflict(f"Another `loadline submit` is writing to {self._path.parent}.") from None
 
     def _load(self) -> str | None:
         run, offset = None, self._file.seek(0)

@@ -13,11 +13,8 @@ _MAX_NAME_BYTES = 150
 
 def safe_file_name(name: str) -> str:
     """Make a name from the server safe to use as a file name. A long one keeps its end, which has the extension."""
-    return (
-        re.sub(r'[\0-\x1f\x7f/\\:*?"<>|]', "_", name)
-        .encode(errors="replace")[-_MAX_NAME_BYTES:]
-        .decode(errors="ignore")
-    )
+    name = re.sub(r'[\0-\x1f\x7f/\\:*?"<>|]', "_", name)
+    return name.encode(errors="replace")[-_MAX_NAME_BYTES:].decode(errors="ignore")
 
 
 def download_artifacts(client: Client, job: Job, get_path: Callable[[Artifact], Path]) -> None:

@@ -79,10 +79,8 @@ def apply_options_to_list(
 def with_assets(job: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise Invalid(f"There is no folder {folder}.", "--assets")
-    assets = {
-        file.relative_to(folder).as_posix(): file
-        for file in itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
-    }
+    files = itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
+    assets = {file.relative_to(folder).as_posix(): file for file in files}
     if len(assets) > _MAX_ASSETS:
         raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "--assets")
     if not isinstance(own := job.get("assets", {}), dict):

@@ -35,9 +35,8 @@ API_URLS = "apps.api.urls"
 T = TypeVar("T")
 
 requests_in_progress = Semaphore(LIMITS.requests, f"The server is handling its limit of {LIMITS.requests} requests.")
-_waiting = Semaphore(
-    LIMITS.waiting_requests, f"The server has its limit of {LIMITS.waiting_requests} requests that wait for a job."
-)
+_WAITING_FULL = f"The server has its limit of {LIMITS.waiting_requests} requests that wait for a job."
+_waiting = Semaphore(LIMITS.waiting_requests, _WAITING_FULL)
 # Parsing, validating and storing a body takes several times its size.
 _large_bodies = Semaphore(50 * MB, "The server is busy with other large requests.")
 # These need no credentials, so they get no share of the limits on other responses.

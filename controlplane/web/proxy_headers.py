@@ -14,8 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class PublicUrlMiddleware:
-    """Gives requests for the public host name the public URL's scheme and port. A trusted proxy may override the
-    scheme.
+    """Gives requests for the public host the public URL's scheme and port. A trusted proxy may override the scheme.
 
     So links, cookies and origins are right behind any proxy. Only the client's address requires trusting the proxy.
     """
@@ -31,8 +30,8 @@ class PublicUrlMiddleware:
             headers = dict(scope["headers"])
             if split_domain_port(headers.get(b"host", b"").decode("latin-1"))[0] == self._name:
                 scope["scheme"] = self._scheme.replace("http", "ws") if scope["type"] == "websocket" else self._scheme
-                # Proxies often drop the port.
-                scope["headers"] = [(b"host", self._host.encode()), *(h for h in scope["headers"] if h[0] != b"host")]
+                others = [(name, value) for name, value in scope["headers"] if name != b"host"]
+                scope["headers"] = [(b"host", self._host.encode()), *others]  # proxies often drop the port
                 if b"x-forwarded-for" in headers and scope.get("client"):
                     self._warn_unless_trusted(scope["client"][0])
         await self._application(scope, receive, send)

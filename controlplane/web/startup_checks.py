@@ -18,18 +18,14 @@ def check_before_serving() -> None:
         encryption_keys.require_compatible(encryption_keys.WEB_HOLDER)
         _require_storage()
         encryption_keys.register(encryption_keys.WEB_HOLDER)
-        _warn_if_no_admin_password()
+        if admin := admin_password.get_admin_needing_password():
+            logger.warning(
+                "No admin has a password for the console. Run `loadline changepassword %s`, "
+                "or set LOADLINE_ADMIN_PASSWORD and restart web.",
+                admin,
+            )
     finally:
         connection.close()  # web turns on the pool
-
-
-def _warn_if_no_admin_password() -> None:
-    if admin := admin_password.get_admin_needing_password():
-        logger.warning(
-            "No admin has a password for the console. Run `loadline changepassword %s`, "
-            "or set LOADLINE_ADMIN_PASSWORD and restart web.",
-            admin,
-        )
 
 
 def _require_storage() -> None:

@@ -1,7 +1,4 @@
-"""The thread pools in which views run.
-
-Each kind of request has its own, so that one kind that is slow or stuck does not hold up the others.
-"""
+"""The thread pools in which views run: one for each kind of request, so that a slow kind does not hold up the rest."""
 
 import asyncio
 from collections.abc import Callable

@@ -9,8 +9,7 @@ from apps.machine.browser_builds import find_or_install_browser
 from apps.runner.agent import inventory
 from controlplane.config.data_folder import DataFolder
 from controlplane.config.listen_address import ListenAddress
-from controlplane.launcher import schema, startup_process
-from controlplane.launcher.banner import Banner
+from controlplane.launcher import banner, schema, startup_process
 from controlplane.launcher.credentials import BannerCredentials
 from controlplane.web import startup_checks
 
@@ -28,12 +27,12 @@ class Command(BaseCommand):
         if not _has_browser_copy():
             find_or_install_browser()
         schema.prepare()
-        folder = DataFolder.current()
+        folder, address = DataFolder.current(), ListenAddress.parse(bind, "bind")
         credentials = BannerCredentials(folder)
         credentials.ensure_password()
         startup_checks.check_before_serving()  # here too, so that a failure is reported once and not by each service
         startup_process.report_step()
-        Banner(folder, ListenAddress.parse(bind, "bind"), credentials).run(started=startup_process.report_step)
+        banner.print_when_ready(folder.path, address, credentials, started=startup_process.report_step)
 
 
 def _has_browser_copy() -> bool:

@@ -31,14 +31,11 @@ class Command(BackupCommand):
     failure_prefix = "No backup was made"
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("file", metavar="FILE", help="or - for standard output")
-        parser.add_argument("--overwrite", action="store_true", help="replace FILE, once the new backup is whole")
-        parser.add_argument(
-            "--without-browsers", action="store_true", help="leave out the releases' browsers, about 300 MB each"
-        )
-        parser.add_argument(
-            "--without-passphrase", action="store_true", help="leave the keys out of the file; you keep a copy of them"
-        )
+        add = parser.add_argument
+        add("file", metavar="FILE", help="or - for standard output")
+        add("--overwrite", action="store_true", help="replace FILE, once the new backup is whole")
+        add("--without-browsers", action="store_true", help="leave out the releases' browsers, about 300 MB each")
+        add("--without-passphrase", action="store_true", help="leave the keys out of the file; you keep a copy of them")
         super().add_arguments(parser)
 
     def run(self, **options: Any) -> CommandResult:

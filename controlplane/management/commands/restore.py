@@ -29,21 +29,14 @@ class Command(BackupCommand):
     failure_prefix = "Nothing was restored"
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("file", metavar="FILE", help="or - for standard input")
-        parser.add_argument(
-            "--keys", metavar="FOLDER", help="the old data folder, or a copy of its secret-key and encryption-keys"
-        )
-        parser.add_argument(
-            "--take-over",
-            action="store_true",
-            help="the old system is gone for good: go on with its queue, recurring jobs and notifications",
-        )
-        parser.add_argument("--dry-run", action="store_true", help="check the file and the keys, and write nothing")
-        parser.add_argument(
-            "--print-keys",
-            action="store_true",
-            help="print the keys that the file holds under its passphrase, as variables, and restore nothing",
-        )
+        add = parser.add_argument
+        add("file", metavar="FILE", help="or - for standard input")
+        add("--keys", metavar="FOLDER", help="the old data folder, or a copy of its secret-key and encryption-keys")
+        take_over_help = "the old system is gone for good: go on with its queue, recurring jobs and notifications"
+        add("--take-over", action="store_true", help=take_over_help)
+        add("--dry-run", action="store_true", help="check the file and the keys, and write nothing")
+        print_keys_help = "print the keys that the file holds under its passphrase, as variables, and restore nothing"
+        add("--print-keys", action="store_true", help=print_keys_help)
         super().add_arguments(parser)
 
     def run(self, **options: Any) -> CommandResult:

@@ -192,14 +192,11 @@ def _get_output_folder(options: dict[str, Any]) -> Path:
     return folder or Path(f"{Path(options['source']).stem}-output")
 
 
-def _get_server_url(options: dict[str, Any]) -> str | None:
-    # An empty --server is usually an unset shell variable, and must not fall back to the local system's admin.
-    return os.environ.get("LOADLINE_URL") or None if options["server"] is None else str(options["server"])
-
-
 def _open_client(options: dict[str, Any], patience_s: int) -> AbstractContextManager[Client]:
     patience_s = patience_s if options["patience"] is None else options["patience"]
-    if (server := _get_server_url(options)) is None:
+    # An empty --server is usually an unset shell variable, and must not fall back to the local system's admin.
+    server = (os.environ.get("LOADLINE_URL") or None) if options["server"] is None else options["server"]
+    if server is None:
         from controlplane.submit import local_client  # noqa: PLC0415 (it imports models)
 
         return local_client.open_client(options["actor"] or "admin", patience_s, progress.RetryReporter())

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
@@ -15,9 +14,7 @@ from controlplane.config.data_folder import DataFolder
 from controlplane.config.listen_address import ListenAddress
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 from controlplane.launcher.startup_process import StartupProcess
-from controlplane.launcher.supervisor import Service, Supervisor
-
-_LOADLINE = (sys.executable, "-m", "controlplane")
+from controlplane.launcher.supervisor import LOADLINE, Service, Supervisor
 
 
 class Command(BaseCommand):
@@ -33,11 +30,15 @@ class Command(BaseCommand):
         folder = DataFolder.current()
         # The worker stops first, so that callers who wait for a running job still get their response from web.
         services = [
-            Service("the worker", [*_LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
-            Service("web", [*_LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
+            Service("the worker", [*LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
+            Service("web", [*LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
         ]
         if not (lock := files.try_lock(folder.run / "up.lock")):
-            raise _already_running_error(folder)
+            other = files.read_pid_file(folder.run / "up.json")
+            raise Conflict(
+                f"`loadline up` is already running on {folder.path}{f', as process {other.pid}' if other else ''}. "
+                "Stop it, or set LOADLINE_DATA to another folder."
+            )
         database = EmbeddedPostgres(folder) if folder.embedded else None
         with lock, contextlib.ExitStack() as stack:
             files.write_pid_file(folder.run / "up.json", os.getpid())
@@ -50,14 +51,6 @@ class Command(BaseCommand):
             if os.environ.get("LOADLINE_BROWSER"):
                 with contextlib.suppress(BrowserMissing):  # the startup process reports it, if it matters
                     os.environ["LOADLINE_BROWSER"] = str(find_browser())  # the services have another working folder
-            startup = stack.enter_context(contextlib.closing(StartupProcess([*_LOADLINE, "_startup", str(address)])))
+            startup = stack.enter_context(contextlib.closing(StartupProcess([*LOADLINE, "_startup", str(address)])))
             startup.wait_until_prepared()
             Supervisor(services, database).run(startup.starting)
-
-
-def _already_running_error(folder: DataFolder) -> Conflict:
-    other = files.read_pid_file(folder.run / "up.json")
-    return Conflict(
-        f"`loadline up` is already running on {folder.path}{f', as process {other.pid}' if other else ''}. "
-        "Stop it, or set LOADLINE_DATA to another folder."
-    )
