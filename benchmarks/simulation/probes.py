@@ -134,12 +134,12 @@ def add_hosts(count: int) -> list[int]:
 def run_hosts(group_ids: Sequence[int], until: float) -> None:
     fleet = [simulated.SimulatedHost(group) for group in Group.objects.filter(pk__in=group_ids).select_related("host")]
 
-    async def live() -> None:
+    async def run_all() -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(until - time.time()):
-                await asyncio.gather(*(host.live() for host in fleet))
+                await asyncio.gather(*(host.run() for host in fleet))
 
-    asyncio.run(live())
+    asyncio.run(run_all())
 
 
 def produce(until: float, backlog: int, per_s: float | None) -> None:

@@ -106,20 +106,20 @@ class SimulatedHost:
         self._group = group
         self._host = Host.objects.get(pk=group.host_id)
         self._database = DatabaseThread()
-        self._look = ClaimWakeup(group)
+        self._wakeup = ClaimWakeup(group)
         self._running: set[int] = set()
         self._contact = reaper.DatabaseContact()
 
-    async def live(self) -> None:
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._look.refresh_rank(self._database))
-            for part in (self._listen, self._listen_as_agent, self._keep_leases, self._mind):
+            tasks.create_task(self._wakeup.refresh_rank(self._database))
+            for part in (self._listen, self._listen_as_agent, self._renew_leases, self._run_agent):
                 tasks.create_task(part())
             while True:
                 await self._dispatch(tasks)
 
     async def _dispatch(self, tasks: asyncio.TaskGroup) -> None:
-        self._look.clear()
+        self._wakeup.clear()
         try:
             while len(self._running) < SLOTS and (claim := await self._database(self._claim)):
                 self._running.add(claim.lease.pk)
@@ -129,42 +129,42 @@ class SimulatedHost:
         else:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_INTERVAL_S):
-                    await self._look.wait()
+                    await self._wakeup.wait()
 
     def _claim(self) -> Claim | None:
-        return claims.claim_job(self._group, is_polling=self._look.is_polling)
+        return claims.claim_job(self._group, is_polling=self._wakeup.is_polling)
 
     async def _attempt(self, claim: Claim) -> None:
         await asyncio.sleep(JOB_S * random.uniform(0.5, 1.5))
         await self._database(finish, claim)
         self._running.remove(claim.lease.pk)
-        self._look.set()
+        self._wakeup.set()
 
     async def _listen(self) -> None:
         async for notification in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True):
-            self._look.handle_notification(notification)
+            self._wakeup.handle_notification(notification)
 
     async def _listen_as_agent(self) -> None:
         async for _ in pg_listener.listen(event_log.WORK_CHANNEL, may_poll=True):
             pass
 
-    async def _keep_leases(self) -> None:
-        for wait_s in _beats(HEARTBEAT_S):
+    async def _renew_leases(self) -> None:
+        for wait_s in _heartbeat_waits(HEARTBEAT_S):
             await asyncio.sleep(wait_s)
             if self._running:
                 await self._database(leases.renew, dict.fromkeys(self._running, ContextState.ACTIVE))
             await self._database(groups.heartbeat, self._group, 0.02)
             await self._database(attempt_finish.release_slots, self._group, set(self._running))
 
-    async def _mind(self) -> None:
+    async def _run_agent(self) -> None:
         pace = start_pacing.compute_pace(_SAMPLE, self._host.emergency_memory, "")
-        for wait_s in _beats(1):
+        for wait_s in _heartbeat_waits(1):
             await asyncio.sleep(wait_s)
             await self._database(hosts.heartbeat, self._host, _SAMPLE, pace, [])
             await self._database(reaper.reap, self._contact)
 
 
-def _beats(every_s: float) -> Iterator[float]:
+def _heartbeat_waits(every_s: float) -> Iterator[float]:
     """Yield the waits between heartbeats. The first is random, since hosts do not all start together."""
     yield random.uniform(0, every_s)
     while True:
