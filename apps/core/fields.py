@@ -14,10 +14,6 @@ validate_name = RegexValidator(
 )
 
 
-def name_field() -> "models.CharField[str, str]":
-    return models.CharField(max_length=63, unique=True, validators=[validate_name])
-
-
 class ExactJSONField(models.Field):
     """JSON stored as text, for data from users and pages: jsonb refuses NUL and lone surrogates, and reorders keys."""
 

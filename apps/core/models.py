@@ -7,6 +7,20 @@ from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
+from apps.core.fields import validate_name
+
+
+class NamedModel(models.Model):
+    """An abstract base for the rows that users refer to by a unique name."""
+
+    name = models.CharField(max_length=63, unique=True, validators=[validate_name])
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return self.name
+
 
 class Event(models.Model):
     """An entry in the event log. It holds ids, states and numbers: never page content, a URL's query or a secret."""

@@ -3,10 +3,10 @@
 from datetime import timedelta
 
 from django.db import models
-from django.db.models import Q
+from django.db.models import CheckConstraint, F, Q, UniqueConstraint
 from django.db.models.functions import Now
 
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 from apps.core.states import Colour, Mode, State
 from apps.core.system.processes import ProcessRef
 from apps.core.transitions import StateMachine
@@ -50,8 +50,7 @@ class Shortage(models.TextChoices):
     PROCESSES = "processes"
 
 
-class Host(models.Model):
-    name = name_field()
+class Host(NamedModel):
     region = models.ForeignKey(Region, models.PROTECT, related_name="hosts")
     zone = models.CharField(max_length=253, blank=True)
     network_class = models.CharField(max_length=63, blank=True)
@@ -90,9 +89,6 @@ class Host(models.Model):
     ready_at = models.DateTimeField(null=True, blank=True)
     stages_s = models.JSONField(default=dict, help_text="How long each stage of becoming ready took.")
     heartbeat_at = models.DateTimeField(db_default=Now())
-
-    def __str__(self) -> str:
-        return self.name
 
     @property
     def queue(self) -> str:
@@ -139,7 +135,7 @@ class Reservation(models.Model):
     why = models.CharField(max_length=32, blank=True, help_text="How it ended.")
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["host"], condition=~Q(state="ended"), name="one_reservation")]
+        constraints = [UniqueConstraint(fields=["host"], condition=~Q(state="ended"), name="one_reservation")]
 
     def __str__(self) -> str:
         return f"{self.host} for {self.purpose}"
@@ -192,7 +188,7 @@ class Group(models.Model):
 
     class Meta:
         indexes = [models.Index(fields=["host"], condition=~Q(state="closed"), name="group_open")]
-        constraints = [models.CheckConstraint(condition=~Q(pool="") | Q(limit=1), name="own_browser_runs_one_job")]
+        constraints = [CheckConstraint(condition=~Q(pool="") | Q(limit=1), name="own_browser_runs_one_job")]
 
     def __str__(self) -> str:
         return f"Group {self.pk}"
@@ -242,14 +238,12 @@ class Limit(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(
+            UniqueConstraint(
                 fields=["workload_class", "region", "release", "shape"],
                 condition=Q(ended_at=None),
                 name="one_limit_in_force",
             ),
-            models.CheckConstraint(
-                condition=Q(per_group__gte=1, per_host__gte=models.F("per_group")), name="limit_is_whole"
-            ),
+            CheckConstraint(condition=Q(per_group__gte=1, per_host__gte=F("per_group")), name="limit_is_whole"),
         ]
 
     def __str__(self) -> str:
@@ -270,9 +264,7 @@ class Breach(models.Model):
     class Meta:
         verbose_name_plural = "breaches"
         constraints = [
-            models.UniqueConstraint(
-                fields=["host", "workload_class"], condition=Q(ended_at=None), name="one_open_breach"
-            )
+            UniqueConstraint(fields=["host", "workload_class"], condition=Q(ended_at=None), name="one_open_breach")
         ]
 
     def __str__(self) -> str:

@@ -3,15 +3,14 @@
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 from apps.core.states import Colour, State
 from apps.policies.models import Profile, Region, WorkloadClass
 
 
-class Identity(models.Model):
+class Identity(NamedModel):
     """One authorised account. Its class never changes, since that would hand the login to other people."""
 
-    name = name_field()
     workload_class = models.ForeignKey(WorkloadClass, models.PROTECT, related_name="identities", verbose_name="class")
     overruns = models.PositiveIntegerField(default=0, help_text="Jobs stopped or fenced while they held it.")
     generation = models.PositiveIntegerField(default=0, help_text="Rises each time that sessions are forgotten.")
@@ -20,9 +19,6 @@ class Identity(models.Model):
 
     class Meta:
         verbose_name_plural = "identities"
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class SessionState(State):

@@ -7,11 +7,12 @@ from typing import Any, Self, TypeVar
 
 from django.conf import settings
 from django.db import models
-from django.db.models import Q
+from django.db.models import CheckConstraint, Q, UniqueConstraint
 from django.db.models.functions import Now
 
 from apps.core.encryption import Binary, DataKey
-from apps.core.fields import EncryptedJSONField, ExactJSONField, name_field
+from apps.core.fields import EncryptedJSONField, ExactJSONField
+from apps.core.models import NamedModel
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Group, Host, Reservation
@@ -51,8 +52,7 @@ def _partial_index(name: str, fields: list[str], condition: Q) -> models.Index:
     return models.Index(name=name, fields=fields, condition=condition)
 
 
-class RecurringJob(models.Model):
-    name = name_field()
+class RecurringJob(NamedModel):
     workload_class = models.ForeignKey(
         WorkloadClass, models.PROTECT, related_name="recurring_jobs", verbose_name="class"
     )
@@ -67,9 +67,6 @@ class RecurringJob(models.Model):
     next_at = models.DateTimeField(null=True, blank=True, help_text="Empty while it is disabled.")
     last_at = models.DateTimeField(null=True, blank=True)
     last_outcomes = ExactJSONField(default=list, blank=True)
-
-    def __str__(self) -> str:
-        return self.name
 
 
 _Job = TypeVar("_Job", bound="Job")  # a generic queryset keeps the types of its annotations
@@ -179,11 +176,11 @@ class Job(models.Model):
             ),
         ]
         constraints = [
-            models.UniqueConstraint(
+            UniqueConstraint(
                 fields=["submitter", "idempotency_key"], condition=~Q(idempotency_key=""), name="one_job_per_key"
             ),
-            models.UniqueConstraint(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="one_retry_per_job"),
-            models.CheckConstraint(
+            UniqueConstraint(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="one_retry_per_job"),
+            CheckConstraint(
                 condition=Q(state__in=["queued", "running"], finished_at=None)
                 | (~Q(state__in=["queued", "running"]) & Q(finished_at__isnull=False)),
                 name="job_finished_when_final",
@@ -308,7 +305,7 @@ class Attempt(models.Model):
             models.Index(fields=["counts_for", "started_at"], name="attempt_by_class"),
             _partial_index("attempt_with_stray_files", ["id"], Q(has_stray_files=True)),
         ]
-        constraints = [models.UniqueConstraint(fields=["job", "number"], name="one_attempt_per_number")]
+        constraints = [UniqueConstraint(fields=["job", "number"], name="one_attempt_per_number")]
 
     def __str__(self) -> str:
         return f"Attempt {self.number} of {self.job_id}"
@@ -352,12 +349,12 @@ class Lease(models.Model):
             _partial_index("lease_of_identity", ["identity", "ended_at"], Q(identity__isnull=False)),
         ]
         constraints = [
-            models.UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_lease_per_job"),
-            models.UniqueConstraint(fields=["identity"], condition=Q(ended_at=None), name="one_lease_per_identity"),
-            models.CheckConstraint(
+            UniqueConstraint(fields=["job"], condition=Q(ended_at=None), name="one_lease_per_job"),
+            UniqueConstraint(fields=["identity"], condition=Q(ended_at=None), name="one_lease_per_identity"),
+            CheckConstraint(
                 condition=Q(released_at=None) | Q(ended_at__isnull=False), name="lease_ends_before_release"
             ),
-            models.CheckConstraint(
+            CheckConstraint(
                 condition=Q(released_at=None) | Q(context="closed"), name="slot_returns_with_its_context_closed"
             ),
         ]
@@ -382,7 +379,7 @@ class Artifact(models.Model):
 
     class Meta:
         ordering = ["id"]
-        constraints = [models.UniqueConstraint(fields=["job", "name"], name="one_artifact_per_name")]
+        constraints = [UniqueConstraint(fields=["job", "name"], name="one_artifact_per_name")]
 
     def __str__(self) -> str:
         return self.name

@@ -8,7 +8,7 @@ from django.db.models import F, Q
 from django.db.models.functions import Now
 
 from apps.core import encryption
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 from apps.core.states import Colour, State
 from apps.jobs.models import Job
 from apps.policies.models import Route, WorkloadClass
@@ -20,8 +20,7 @@ class Channel(models.TextChoices):
     EMAIL = "email", "E-mail"
 
 
-class Subscription(models.Model):
-    name = name_field()
+class Subscription(NamedModel):
     events = models.JSONField(default=list, help_text="Kinds of event, or their beginnings with `*`.")
     channel = models.CharField(max_length=16, choices=Channel)
     address = models.CharField(max_length=300, help_text="The e-mail address, or the URL's origin.")
@@ -30,9 +29,6 @@ class Subscription(models.Model):
     route = models.ForeignKey(Route, models.PROTECT, related_name="subscriptions")
     enabled = models.BooleanField(default=True)
     disabled_by_restore = models.BooleanField(default=False, help_text="A restore disabled it, and no admin did.")
-
-    def __str__(self) -> str:
-        return self.name
 
     @property
     def seal_place(self) -> str:

@@ -2,8 +2,10 @@
 
 from django.conf import settings
 from django.db import models
+from django.db.models import UniqueConstraint
 
-from apps.core.fields import EncryptedJSONField, name_field
+from apps.core.fields import EncryptedJSONField
+from apps.core.models import NamedModel
 from apps.core.states import Mode
 from apps.jobspec.attempt import JobLimits
 
@@ -32,17 +34,13 @@ class QueuedInIncident(models.TextChoices):
     CANCEL = "cancel"
 
 
-class IsolationPolicy(models.Model):
-    name = name_field()
+class IsolationPolicy(NamedModel):
     boundary = models.CharField(max_length=16, choices=Boundary, default=Boundary.CONTEXT)
     pool = models.CharField(max_length=63, blank=True, help_text="Left empty, the pool has the policy's name.")
     require_sandbox = models.BooleanField(default=False)
 
     class Meta:
         verbose_name_plural = "isolation policies"
-
-    def __str__(self) -> str:
-        return self.name
 
     @property
     def shared_pool(self) -> str:
@@ -58,8 +56,7 @@ def default_remeasure_on() -> list[str]:
     return ["release", "host_shape", "representative", "profile", "route", "isolation"]
 
 
-class WorkloadClass(models.Model):
-    name = name_field()
+class WorkloadClass(NamedModel):
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="owned_classes")
     isolation = models.ForeignKey(IsolationPolicy, models.PROTECT, related_name="classes")
     profile = models.ForeignKey("policies.Profile", models.PROTECT, related_name="classes")
@@ -108,9 +105,6 @@ class WorkloadClass(models.Model):
         verbose_name = "class"
         verbose_name_plural = "classes"
 
-    def __str__(self) -> str:
-        return self.name
-
     @property
     def pool(self) -> str:
         """Return the pool whose browsers its jobs share, or "". A class with a Python function has its own pool."""
@@ -140,7 +134,7 @@ class ClassRoute(models.Model):
 
     class Meta:
         ordering = ["position"]
-        constraints = [models.UniqueConstraint(fields=["workload_class", "region"], name="one_route_per_region")]
+        constraints = [UniqueConstraint(fields=["workload_class", "region"], name="one_route_per_region")]
 
     def __str__(self) -> str:
         return f"{self.workload_class} by {self.route}"

@@ -2,8 +2,9 @@
 
 from django.conf import settings
 from django.db import models
+from django.db.models import CheckConstraint, Q, UniqueConstraint
 
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 
 
 class Role(models.TextChoices):
@@ -22,13 +23,11 @@ class Grant(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(
-                fields=["user", "role"], condition=models.Q(workload_class=None), name="one_grant_of_a_role"
-            ),
-            models.UniqueConstraint(fields=["user", "workload_class"], name="one_grant_for_a_class"),
-            models.CheckConstraint(
-                condition=models.Q(role="submitter", workload_class__isnull=False)
-                | (~models.Q(role="submitter") & models.Q(workload_class=None)),
+            UniqueConstraint(fields=["user", "role"], condition=Q(workload_class=None), name="one_grant_of_a_role"),
+            UniqueConstraint(fields=["user", "workload_class"], name="one_grant_for_a_class"),
+            CheckConstraint(
+                condition=Q(role="submitter", workload_class__isnull=False)
+                | (~Q(role="submitter") & Q(workload_class=None)),
                 name="only_submitters_are_per_class",
             ),
         ]
@@ -37,13 +36,9 @@ class Grant(models.Model):
         return f"{self.user} as {self.role}"
 
 
-class ProviderGroup(models.Model):
+class ProviderGroup(NamedModel):
     """The roles that a single sign-on group gives. Its members get them as ordinary grants."""
 
-    name = name_field()
     value = models.CharField(max_length=1000, help_text="The group as the provider sends it.")
     roles = models.JSONField(default=list)
     submits_to = models.ManyToManyField("policies.WorkloadClass", related_name="provider_groups")
-
-    def __str__(self) -> str:
-        return self.name

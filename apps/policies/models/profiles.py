@@ -4,14 +4,14 @@ import dataclasses
 
 from django.conf import settings
 from django.db import models
+from django.db.models import Q, UniqueConstraint
 from django.db.models.functions import Now
 
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 from apps.jobspec.attempt import DeviceProfile
 
 
-class Profile(models.Model):
-    name = name_field()
+class Profile(NamedModel):
     locale = models.CharField(max_length=35, default=DeviceProfile.locale)
     timezone = models.CharField(max_length=64, default=DeviceProfile.timezone)
     width = models.PositiveIntegerField(default=DeviceProfile.width)
@@ -21,9 +21,6 @@ class Profile(models.Model):
     user_agent = models.CharField(max_length=500, blank=True)
     latitude = models.FloatField(null=True, blank=True)
     longitude = models.FloatField(null=True, blank=True)
-
-    def __str__(self) -> str:
-        return self.name
 
     def device(self) -> DeviceProfile:
         return DeviceProfile(**{field.name: getattr(self, field.name) for field in dataclasses.fields(DeviceProfile)})
@@ -44,9 +41,9 @@ class ProfileApproval(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(
+            UniqueConstraint(
                 fields=["profile", "workload_class", "region", "release"],
-                condition=models.Q(ended_at=None),
+                condition=Q(ended_at=None),
                 name="one_approval_in_force",
             )
         ]

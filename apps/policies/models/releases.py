@@ -3,9 +3,10 @@
 from typing import Any
 
 from django.db import models
+from django.db.models import Q, UniqueConstraint
 from django.db.models.functions import Coalesce, Now
 
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 from apps.core.states import Colour, State
 
 
@@ -30,8 +31,7 @@ class ReleaseManager(models.Manager["Release"]):
         return self.filter(pk=self.active_id(workload_class, region)).first()
 
 
-class Release(models.Model):
-    name = name_field()
+class Release(NamedModel):
     version = models.CharField(max_length=40)
     digest = models.CharField(max_length=128, help_text="Of the browser's build.")
     options = models.JSONField(default=list, blank=True, help_text="What its browser is launched with.")
@@ -44,13 +44,8 @@ class Release(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(
-                fields=["is_default"], condition=models.Q(is_default=True), name="one_default_release"
-            )
+            UniqueConstraint(fields=["is_default"], condition=Q(is_default=True), name="one_default_release")
         ]
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class ClassRelease(models.Model):
@@ -66,10 +61,10 @@ class ClassRelease(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["workload_class", "region", "release"], name="one_standing_per_release"),
-            models.UniqueConstraint(
+            UniqueConstraint(fields=["workload_class", "region", "release"], name="one_standing_per_release"),
+            UniqueConstraint(
                 fields=["workload_class", "region", "state"],
-                condition=models.Q(state__in=["active", "canary"]),
+                condition=Q(state__in=["active", "canary"]),
                 name="one_active_and_one_canary",
             ),
         ]

@@ -1,23 +1,20 @@
 """Models for regions and their outbound routes."""
 
 from django.db import models
+from django.db.models import CheckConstraint, Q
 
 from apps.core import encryption
-from apps.core.fields import name_field
+from apps.core.models import NamedModel
 from apps.egress.route_rules import RouteRules
 
 
-class Region(models.Model):
-    name = name_field()
-
-    def __str__(self) -> str:
-        return self.name
+class Region(NamedModel):
+    """A place where hosts run."""
 
 
-class Route(models.Model):
+class Route(NamedModel):
     """How jobs reach the network from a region. Its region never changes, since sessions and approvals depend on it."""
 
-    name = name_field()
     region = models.ForeignKey(Region, models.PROTECT, related_name="routes")
     allow_private = models.JSONField(default=list, blank=True)
     allow = models.JSONField(default=list, blank=True)
@@ -30,15 +27,12 @@ class Route(models.Model):
 
     class Meta:
         constraints = [
-            models.CheckConstraint(
-                condition=models.Q(proxy_address="", sealed_proxy=None, proxy_resolves=False)
-                | (~models.Q(proxy_address="") & models.Q(sealed_proxy__isnull=False)),
+            CheckConstraint(
+                condition=Q(proxy_address="", sealed_proxy=None, proxy_resolves=False)
+                | (~Q(proxy_address="") & Q(sealed_proxy__isnull=False)),
                 name="route_proxy_is_whole",
             )
         ]
-
-    def __str__(self) -> str:
-        return self.name
 
     @property
     def seal_place(self) -> str:
