@@ -32,7 +32,7 @@ class EntryKind(Generic[M]):
     model: type[M]
     entry: type[PolicyEntry]
     columns: ClassVar[Mapping[str, str]] = {}
-    """The model field for each path whose value is stored unchanged."""
+    """The model field for each path that is stored unchanged, or as a foreign key if it is in `references` too."""
     references: ClassVar[Mapping[str, type[models.Model]]] = {}
     """The fields that refer to entries which must exist before this one is written."""
     private: ClassVar[tuple[str, ...]] = ()
@@ -51,7 +51,9 @@ class EntryKind(Generic[M]):
 
     def get_queryset(self) -> models.QuerySet[M]:
         """Return the rows, with the relations that `to_entry` reads."""
-        return self.model._default_manager.order_by(get_name_field(self.model))
+        rows = self.model._default_manager.order_by(get_name_field(self.model))
+        foreign_keys = [column for path, column in self.columns.items() if path in self.references]
+        return rows.select_related(*foreign_keys) if foreign_keys else rows
 
     def to_entry(self, row: M) -> dict[str, Any]:
         """Return the row as an entry, with secrets masked. Use `to_entry_for` for anything that a user sees."""
@@ -62,14 +64,9 @@ class EntryKind(Generic[M]):
         return {name: value for name, value in self.to_entry(row).items() if name not in hidden}
 
     @transaction.atomic
-    def save(self, actor: User, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
-        """Create or update the entry with that name."""
-        return self._save(PolicyEdit(actor, reason), data, confirmed, must_be_new=False)
-
-    @transaction.atomic
     def create(self, actor: User, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
         """Create the entry. Raise Conflict if the name is taken."""
-        return self._save(PolicyEdit(actor, reason), data, confirmed, must_be_new=True)
+        return self.save(PolicyEdit(actor, reason), data, confirmed=confirmed, must_be_new=True)
 
     @transaction.atomic
     def update(self, actor: User, row: M, data: Any, *, confirmed: bool = False, reason: str = "") -> M:
@@ -78,7 +75,7 @@ class EntryKind(Generic[M]):
         name = str(self._lock_row(row, no_key=True))
         if isinstance(data, dict) and self.get_entry_name(data := {"name": name} | data) != name:
             raise Invalid("A name never changes. Create another entry instead.", "name")
-        return self._save(edit, data, confirmed, must_be_new=False)
+        return self.save(edit, data, confirmed=confirmed)
 
     @transaction.atomic
     def delete(self, actor: User, row: M, *, reason: str = "") -> None:
@@ -94,7 +91,8 @@ class EntryKind(Generic[M]):
         audit.log(f"{self.subject}.deleted", row, edit.actor, edit.reason, changes=fields)
         row.delete()
 
-    def _save(self, edit: PolicyEdit, data: Any, confirmed: bool, must_be_new: bool) -> M:
+    def save(self, edit: PolicyEdit, data: Any, *, confirmed: bool, must_be_new: bool = False) -> M:
+        """Run all three phases for one entry, in the transaction of `edit`."""
         change = self.save_row(edit, data, must_be_new=must_be_new)
         self.log_and_link(edit, change)
         self.apply_access_changes(edit, change)
@@ -124,7 +122,8 @@ class EntryKind(Generic[M]):
             self.validate(edit, change)
             change.row = row or self.model(**{get_name_field(self.model): entry.name})
             for path, column in self.columns.items():
-                setattr(change.row, column, change.after[path])
+                value, related = change.after[path], self.references.get(path)
+                setattr(change.row, column, edit.find(related, value, path) if related and value else value)
             self.write(edit, change)
             change.fields = self._diff_for_log(change)
         return change
@@ -191,7 +190,8 @@ class EntryKind(Generic[M]):
 
     def get_stored_values(self, row: M) -> FlatValues:
         """Return every field of the row, including secrets."""
-        return {"name": str(row)} | {path: getattr(row, column) for path, column in self.columns.items()}
+        values = {"name": row} | {path: getattr(row, column) for path, column in self.columns.items()}
+        return {path: str(value) if isinstance(value, models.Model) else value for path, value in values.items()}
 
     def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
         return self.entry(name=entry.name).flatten()
@@ -207,7 +207,11 @@ class EntryKind(Generic[M]):
         return value
 
     def format_for_log(self, name: str, path: str, value: Any) -> Any:
-        return audit.fingerprint(f"{self.subject} {name}", value) if value and path in self.private else value
+        """Return the value for the event log, with a fingerprint in place of whatever is private or masked."""
+        if value and path in self.private:
+            return audit.fingerprint(f"{self.subject} {name}", value)
+        masked = self.mask_value(path, value)
+        return value if masked == value else f"{masked} {audit.fingerprint(f'{self.subject} {name}', value)}"
 
     def normalize(self, change: EntryChange) -> None:
         """Convert `change.after` to the form in which it is stored."""
@@ -238,12 +242,6 @@ class ClassOwnedKind(EntryKind[M]):
 
     def can_delete(self, user: User, row: M) -> bool:
         return self.can_change(user, row)
-
-    def get_queryset(self) -> models.QuerySet[M]:
-        return super().get_queryset().select_related("workload_class")
-
-    def get_stored_values(self, row: Any) -> FlatValues:
-        return {"name": row.name, "class": row.workload_class.name} | super().get_stored_values(row)
 
 
 def _describe_references(row: models.Model) -> Iterator[str]:

@@ -6,7 +6,6 @@ import pytest
 from django.db import transaction
 from drf_spectacular.generators import SchemaGenerator
 
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.auth import tokens
 from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
@@ -21,6 +20,7 @@ from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
 from tests.apps.capacity.planner.test_plans_and_peaks import peak_of, schedule
 from tests.apps.incidents.test_api import TABLE as ON_CALL
+from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, begun, requested
 from tests.support.factories.records import PAGE, Api, add_class, add_group, add_host, add_user, finish, submit
 from tests.support.factories.rollouts import candidate, compared, comparing, evidenced, place_of
@@ -198,7 +198,7 @@ def roll_out(admin, reports, host):
 
 
 def give_up_deliveries(admin):
-    ENTRY_KINDS["subscriptions"].save(admin, SUBSCRIPTION)
+    save_entry("subscriptions", admin, SUBSCRIPTION)
     dispatch.dispatch_events()
     backlog.give_up(Delivery.objects.all(), Reason.TOO_OLD)
     return {"delivery": Delivery.objects.get(job=None).pk, "own_delivery": Delivery.objects.exclude(job=None).get().pk}
@@ -214,13 +214,13 @@ def world(admin, host, monkeypatch):
     users |= {name: add_user(name, submits_to=["reports"]) for name in ("author", "colleague", "disabled")}
     users["other_submitter"] = add_user("other_submitter", submits_to=["other"])
     for kind in ("regions", "isolation_policies", "profiles", "provider_groups"):
-        ENTRY_KINDS[kind].save(admin, {"name": "spare"})
-    ENTRY_KINDS["routes"].save(admin, {"name": "spare", "region": "local"})
-    shop = ENTRY_KINDS["identities"].save(admin, {"name": "shop", "class": "reports"})
+        save_entry(kind, admin, {"name": "spare"})
+    save_entry("routes", admin, {"name": "spare", "region": "local"})
+    shop = save_entry("identities", admin, {"name": "shop", "class": "reports"})
     credentials.set_secret(admin, shop, "pin", "a value")
     credentials.import_session(admin, shop, b"a.example\tFALSE\t/\tFALSE\t0\ta\t1\n")
 
-    ENTRY_KINDS["recurring_jobs"].save(admin, RECURRING)
+    save_entry("recurring_jobs", admin, RECURRING)
     failed = submit("reports", user=users["author"], webhook=PAGE)
     job_transitions.fail_queued(failed, Failure(ErrorKind.NETWORK, "refused", "Refused."))
     submit("reports", user=users["author"])
@@ -237,7 +237,7 @@ def world(admin, host, monkeypatch):
         "token": tokens.issue(admin, users["author"])[0].pk,
     }
     ids |= give_up_deliveries(admin) | roll_out(admin, reports, host)
-    ENTRY_KINDS["classes"].save(admin, {"name": "spare"})
+    save_entry("classes", admin, {"name": "spare"})
     evidence, running = approved(reports, host), begun(reports, add_host("two"))
     ids |= {
         "measurement": evidence.measurement_id,
@@ -248,7 +248,7 @@ def world(admin, host, monkeypatch):
         "breach": Breach.objects.create(host=running.host, workload_class=reports, action="reduce").pk,
     }
     clients = {name: Api(user) for name, user in users.items()}
-    ENTRY_KINDS["users"].save(admin, {"name": "disabled", "active": False})
+    save_entry("users", admin, {"name": "disabled", "active": False})
     clients["anonymous"] = Api(admin)
     clients["anonymous"].defaults.clear()
     return clients, ids
@@ -278,7 +278,7 @@ def test_each_role_has_exactly_its_access(world):
 
 def test_a_service_account_does_all_that_an_admin_does_but_what_needs_a_person(world, admin):
     _, ids = world
-    client = Api(ENTRY_KINDS["users"].save(admin, {"name": "robot", "service": True, "roles": ["admin"]}))
+    client = Api(save_entry("users", admin, {"name": "robot", "service": True, "roles": ["admin"]}))
     refused = set()
     for operation, body, allowed in TABLE:
         method, path = operation.format(**ids).split()

@@ -9,6 +9,7 @@ from apps.configuration.policy_file import apply as policy_apply
 from apps.configuration.policy_file.parser import PolicyFile
 from apps.core.errors import Refusal
 from apps.core.models import Event
+from tests.support.entries import save_entry
 
 
 def read(text, **environment):
@@ -29,7 +30,7 @@ def faults(actor, text, expected=Refusal, environment=None):
 
 
 def save(actor, key, name, confirmed=False, **fields):
-    return ENTRY_KINDS[key].save(actor, {"name": name, **fields}, confirmed=confirmed)
+    return save_entry(key, actor, {"name": name, **fields}, confirmed=confirmed)
 
 
 def get_entry(key, name):

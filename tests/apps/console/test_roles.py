@@ -16,7 +16,6 @@ from django.db import transaction
 from django.urls import URLResolver, reverse
 
 from apps.capacity.planner import peaks
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.auth import tokens
 from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
@@ -28,6 +27,7 @@ from controlplane import urls  # noqa: F401 (it registers the pages)
 from tests.apps.capacity.planner.test_plans_and_peaks import peak_of
 from tests.apps.console.incident_records import add_alert, add_incident
 from tests.apps.console.support import ConsoleClient, form_values, run_job
+from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, begun, measured, requested
 from tests.support.factories.records import PAGE, add_class, add_group, add_host, add_user, submit
 
@@ -185,16 +185,16 @@ def url_of(admin, host):
 
     group = add_group(host)
     job = run_job(group, "shop", user=its_submitter)
-    identity = ENTRY_KINDS["identities"].save(admin, {"name": "account", "class": "shop"})
+    identity = save_entry("identities", admin, {"name": "account", "class": "shop"})
     credentials.import_session(admin, identity, SESSION)
     credentials.set_secret(admin, identity, "password", "hunter2")
     Identity.objects.update(needs_login=True)
     spare = {"isolation": "isolation_policies", "profile": "profiles", "route": "routes", "region": "regions"}
-    rows = {name: ENTRY_KINDS[key].save(admin, {"name": "spare"}) for name, key in spare.items()} | {
+    rows = {name: save_entry(key, admin, {"name": "spare"}) for name, key in spare.items()} | {
         "job": job,
-        "provider_group": ENTRY_KINDS["provider_groups"].save(admin, {"name": "spare"}),
+        "provider_group": save_entry("provider_groups", admin, {"name": "spare"}),
         "failed": run_job(group, "shop", user=its_submitter, outcome={"failure": FAILURE}),
-        "recurring": ENTRY_KINDS["recurring_jobs"].save(admin, RECURRING),
+        "recurring": save_entry("recurring_jobs", admin, RECURRING),
         "queued": submit("shop", user=its_submitter),
         "artifact": job.artifacts.get(),
         "lease": job.leases.get(),

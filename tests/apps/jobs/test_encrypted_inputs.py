@@ -9,7 +9,6 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from apps.configuration import key_rotation as configuration_key_rotation
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.configuration.policy_file import export as policy_export
 from apps.core.db import raw_sql
 from apps.core.errors import Conflict, IdempotencyConflict, Invalid
@@ -24,6 +23,7 @@ from apps.jobs.scheduling.claims import claim_job
 from apps.jobs.trials import services as trials
 from apps.notifications.queue import dispatch
 from apps.policies.models import WorkloadClass
+from tests.support.entries import save_entry
 from tests.support.factories.records import PAGE, Api, add_group, add_host, create_system, finish, submit
 from tests.support.plaintext import tables_holding
 from tests.support.racing import race
@@ -46,10 +46,8 @@ LOGIN = {"url": PAGE, "steps": [TYPING], "logged_in": "#account"}
 def stored(admin, host, settings):
     """One of each kind of input, encrypted with the key `old`."""
     settings.ENCRYPTION_KEYS = "old".split
-    ENTRY_KINDS["classes"].save(admin, {"name": "default", "representative": IN_POLICY, "login": LOGIN})
-    ENTRY_KINDS["recurring_jobs"].save(
-        admin, {"name": "nightly", "class": "default", "cron": "0 3 * * *", "job": IN_POLICY}
-    )
+    save_entry("classes", admin, {"name": "default", "representative": IN_POLICY, "login": LOGIN})
+    save_entry("recurring_jobs", admin, {"name": "nightly", "class": "default", "cron": "0 3 * * *", "job": IN_POLICY})
     return submit(key="visit", **VISIT), submit(**DOCUMENT)
 
 
@@ -138,13 +136,11 @@ def test_with_a_lost_key_jobs_fail_by_name_and_policy_can_be_mended(stored, admi
 
     assert "No encryption key here opens the stored representative job" in str(policy_export.get_policy(admin))
     with pytest.raises(Invalid, match="cannot_decrypt"):
-        ENTRY_KINDS["classes"].save(
-            admin, {"name": "default", "representative": dict(fresh.workload_class.representative)}
-        )
-    mended = ENTRY_KINDS["classes"].save(admin, {"name": "default", "representative": {"url": PAGE}})
+        save_entry("classes", admin, {"name": "default", "representative": dict(fresh.workload_class.representative)})
+    mended = save_entry("classes", admin, {"name": "default", "representative": {"url": PAGE}})
     assert mended.representative == {"url": PAGE}
     assert isinstance(mended.login, Undecryptable)
-    assert ENTRY_KINDS["classes"].save(admin, {"name": "default", "login": LOGIN}).login == LOGIN
+    assert save_entry("classes", admin, {"name": "default", "login": LOGIN}).login == LOGIN
 
 
 def submit_trial(host):

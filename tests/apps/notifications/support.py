@@ -4,11 +4,11 @@ from django.contrib.auth.models import User
 from django.db.models import F
 from django.db.models.functions import Now
 
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.events import event_log
 from apps.notifications.models import Delivery, Receiver, Term
 from apps.notifications.queue import dispatch, lane_supervisor, lanes
 from apps.notifications.sending import sender
+from tests.support.entries import save_entry
 
 HOOK = "https://hooks.example/in/telltale"
 """A URL for deliveries that are never sent."""
@@ -17,7 +17,7 @@ ALERT = {"kind": "silence", "where": "host one", "summary": "It is silent.", "ac
 
 
 def save(key, name, **fields):
-    return ENTRY_KINDS[key].save(User.objects.get(username="admin"), {"name": name, **fields})
+    return save_entry(key, User.objects.get(username="admin"), {"name": name, **fields})
 
 
 def subscribe(name="ops", events=("alert.*",), **fields):

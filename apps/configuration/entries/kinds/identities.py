@@ -20,6 +20,7 @@ class IdentityEntry(PolicyEntry):
 
 class IdentityKind(ClassOwnedKind[Identity]):
     key, subject, model, entry = "identities", "identity", Identity, IdentityEntry
+    columns = {"class": "workload_class"}
     references = {"class": WorkloadClass}
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
@@ -29,6 +30,5 @@ class IdentityKind(ClassOwnedKind[Identity]):
             raise Invalid("This field is required.", "class")
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
-        change.row.workload_class = edit.find(WorkloadClass, change.after["class"], "class")
         credentials.require_manager(edit.actor, change.row, "class")
         change.row.save()

@@ -3,13 +3,12 @@
 from typing import Annotated, Any
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 from pydantic import AfterValidator, Field
 
 from apps.configuration.entries import embedded_jobs
 from apps.configuration.entries.base import ClassOwnedKind
 from apps.configuration.entries.changes import EntryChange, PolicyEdit, prefix_faults
-from apps.configuration.entries.fields import FlatValues, Name, PolicyEntry, SingleLine, UserName
+from apps.configuration.entries.fields import Name, PolicyEntry, SingleLine, UserName
 from apps.configuration.entries.kinds.profiles import TimeZone
 from apps.core.auth import accounts
 from apps.core.errors import ErrorDetail, Invalid
@@ -43,18 +42,13 @@ class RecurringJobEntry(PolicyEntry):
 
 class RecurringJobKind(ClassOwnedKind[RecurringJob]):
     key, subject, model, entry = "recurring_jobs", "recurring_job", RecurringJob, RecurringJobEntry
-    columns = {name: name for name in ("cron", "timezone", "each_identity", "enabled", "job")}
+    columns = {"class": "workload_class"}
+    columns |= {name: name for name in ("cron", "timezone", "each_identity", "enabled", "job", "run_as")}
     references = {"class": WorkloadClass, "run_as": User}
     private = ("job",)
 
-    def get_queryset(self) -> QuerySet[RecurringJob]:
-        return super().get_queryset().select_related("run_as")
-
-    def get_stored_values(self, row: RecurringJob) -> FlatValues:
-        return super().get_stored_values(row) | {"run_as": row.run_as.username if row.run_as else None}
-
     def mask_value(self, path: str, value: Any) -> Any:
-        return embedded_jobs.mask_secrets(value) if path == "job" else value
+        return embedded_jobs.mask_secrets(value) if path == "job" and value else value
 
     def normalize(self, change: EntryChange) -> None:
         if not change.is_new and "class" in change.changed:
@@ -77,12 +71,9 @@ class RecurringJobKind(ClassOwnedKind[RecurringJob]):
             edit.require_admin("Only an admin hands a job to a service account.", "run_as")
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
-        row = change.row
-        row.workload_class = edit.find(WorkloadClass, change.after["class"], "class")
-        row.run_as = edit.find(User, change.after["run_as"], "run_as") if change.after["run_as"] else None
         if {"cron", "timezone", "enabled"} & set(change.changed):
-            row.next_at = recurring.get_next_time(row)
-        row.save()
+            change.row.next_at = recurring.get_next_time(change.row)
+        change.row.save()
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
         if "run_as" in change.changed and (user := change.row.run_as):

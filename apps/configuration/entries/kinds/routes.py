@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import QuerySet
 from pydantic import AfterValidator, Field
 
 from apps.configuration.entries.base import EntryKind
@@ -16,7 +15,6 @@ from apps.egress.proxy_url import parse_proxy
 from apps.egress.route_rules import DestinationDenied, check_target, parse_destination
 from apps.egress.rule_entries import parse_rule_entry
 from apps.egress.url_parsing import Target
-from apps.policies import audit
 from apps.policies.models import Region, Route
 
 
@@ -75,21 +73,17 @@ class RouteEntry(PolicyEntry):
 
 class RouteKind(EntryKind[Route]):
     key, subject, model, entry = "routes", "route", Route, RouteEntry
-    columns = {
-        name: name for name in ("allow_private", "allow", "deny", "proxy_resolves", "max_jobs", "max_starts_per_minute")
-    }
+    columns = {name: name for name in ("region", "allow_private", "allow", "deny", "proxy_resolves")}
+    columns |= {name: name for name in ("max_jobs", "max_starts_per_minute")}
     references = {"region": Region}
     built_in = ("default",)
-
-    def get_queryset(self) -> QuerySet[Route]:
-        return super().get_queryset().select_related("region")
 
     def get_stored_values(self, row: Route) -> FlatValues:
         try:
             proxy = row.rules().proxy or None
         except encryption.CannotDecrypt:  # the route must stay readable, so that it can be given new credentials
             proxy = _mask_credentials(row.proxy_address)
-        return {"name": row.name, "region": row.region.name} | super().get_stored_values(row) | {"proxy": proxy}
+        return super().get_stored_values(row) | {"proxy": proxy}
 
     def get_secret_paths(self, provided: FlatValues) -> list[str]:
         url = provided.get("proxy")
@@ -99,10 +93,6 @@ class RouteKind(EntryKind[Route]):
         if path == "proxy" and value and (proxy := parse_proxy(value)).username:
             return _mask_credentials(proxy.address)
         return value
-
-    def format_for_log(self, name: str, path: str, value: Any) -> Any:
-        masked = self.mask_value(path, value)
-        return masked if masked == value else f"{masked} {audit.fingerprint(f'route {name}', value)}"
 
     def normalize(self, change: EntryChange) -> None:
         if _is_masked(url := change.provided.get("proxy")):
@@ -124,7 +114,6 @@ class RouteKind(EntryKind[Route]):
 
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         route, url = change.row, change.after["proxy"]
-        route.region = edit.find(Region, change.after["region"], "region")
         if "proxy" in change.changed:
             route.proxy_address = parse_proxy(url).address if url else ""
             route.sealed_proxy = encryption.encrypt(url, route.seal_place) if url else None

@@ -19,7 +19,6 @@ from apps.notifications import deliveries, email_url, event_types
 from apps.notifications.models import Channel, ClassChoice, Subscription
 from apps.notifications.queue import backlog, dispatch
 from apps.notifications.sending import signing
-from apps.policies import audit
 from apps.policies.models import Route, WorkloadClass
 
 _URL_FIELDS = ("webhook", "slack")
@@ -75,7 +74,7 @@ class SubscriptionEntry(PolicyEntry):
 
 class SubscriptionKind(EntryKind[Subscription]):
     key, subject, model, entry = "subscriptions", "subscription", Subscription, SubscriptionEntry
-    columns = {"events": "events", "enabled": "enabled"}
+    columns = {"events": "events", "route": "route", "enabled": "enabled"}
     references = {"route": Route, "classes": WorkloadClass}
     private = ("email", "secret")
 
@@ -108,11 +107,6 @@ class SubscriptionKind(EntryKind[Subscription]):
     def mask_value(self, path: str, value: Any) -> Any:
         return _mask_url(value) if path in _URL_FIELDS and value else value
 
-    def format_for_log(self, name: str, path: str, value: Any) -> Any:
-        if path in _URL_FIELDS and value:
-            return f"{_mask_url(value)} {audit.fingerprint(f'subscription {name}', value)}"
-        return super().format_for_log(name, path, value)
-
     def normalize(self, change: EntryChange) -> None:
         before, after = change.before, change.after
         for path in _URL_FIELDS:
@@ -144,7 +138,6 @@ class SubscriptionKind(EntryKind[Subscription]):
     def write(self, edit: PolicyEdit, change: EntryChange) -> None:
         row, after, changed = change.row, change.after, set(change.changed)
         [row.channel] = [name for name in Channel.values if after[name]]
-        row.route = edit.find(Route, after["route"], "route")
         url = after["webhook"] or after["slack"]
         address_changed = bool(changed & {*Channel.values, "route"})
         needs_route_check = address_changed or ("enabled" in changed and row.enabled)

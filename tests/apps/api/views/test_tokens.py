@@ -7,18 +7,18 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.auth import tokens
 from apps.core.errors import ConfirmationRequired, Invalid, NotFound
 from apps.core.models import Token
 from tests.apps.console.support import ConsoleClient, page_text
 from tests.support.commands import command
+from tests.support.entries import save_entry
 from tests.support.factories.records import Api, add_user
 
 
 @pytest.fixture
 def app(admin):
-    return ENTRY_KINDS["users"].save(admin, {"name": "app", "service": True, "submits_to": ["default"]})
+    return save_entry("users", admin, {"name": "app", "service": True, "submits_to": ["default"]})
 
 
 def newest_lifetime():

@@ -11,6 +11,7 @@ from apps.policies import audit, profile_approvals
 from apps.policies.models import Route, WorkloadClass
 from apps.policies.passwords import set_password
 from tests.apps.configuration.support import get_entry, refusal, save
+from tests.support.entries import save_entry
 from tests.support.factories.records import PAGE, add_class, add_user, create_system, submit
 from tests.support.racing import race
 
@@ -42,7 +43,7 @@ def test_a_field_left_out_is_kept_and_null_clears(admin):
 
 def test_a_change_logs_who_why_and_what_and_a_repeat_logs_nothing(admin):
     for _ in range(2):
-        ENTRY_KINDS["classes"].save(admin, {"name": "default", "queue": {"max_jobs": 7}, "weight": 1}, reason="Smaller")
+        save_entry("classes", admin, {"name": "default", "queue": {"max_jobs": 7}, "weight": 1}, reason="Smaller")
     event = Event.objects.get(kind="class.changed")
     assert (event.subject, event.actor) == ("default", "admin")
     assert event.data == {"reason": "Smaller", "changes": {"queue.max_jobs": {"from": 1000, "to": 7}}}
@@ -202,7 +203,7 @@ def test_a_right_guess_gets_the_same_answer_as_a_wrong_one(admin, key, field, ri
     row = save(admin, key, "x", **{field: right})
     assert len({refusal(Forbidden, viewer, key, "x", **{field: guess}) for guess in (right, wrong)}) == 1
     assert ENTRY_KINDS[key].to_entry_for(viewer, row).get(field) != right
-    assert ENTRY_KINDS[key].save(viewer, ENTRY_KINDS[key].to_entry_for(viewer, row)) == row
+    assert save_entry(key, viewer, ENTRY_KINDS[key].to_entry_for(viewer, row)) == row
 
 
 def test_deleting_names_what_still_uses_it(admin, host):

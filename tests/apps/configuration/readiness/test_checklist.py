@@ -24,6 +24,7 @@ from apps.policies import profile_approvals
 from apps.policies.models import Release
 from apps.rollouts.promotion import services as promotion_services
 from tests.support.commands import command
+from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, begun, measured, requested
 from tests.support.factories.records import PAGE, add_host, add_user, submit
 from tests.support.factories.rollouts import candidate, evidenced
@@ -34,7 +35,7 @@ SEEN = {"type": "waitForElement", "selectors": [["text/Thanks"]]}
 
 
 def save(admin, key="classes", name="shop", **fields):
-    return ENTRY_KINDS[key].save(admin, {"name": name, **fields}, confirmed=True)
+    return save_entry(key, admin, {"name": name, **fields}, confirmed=True)
 
 
 def ready_class(admin, host, name="shop"):

@@ -29,6 +29,7 @@ from apps.policies.models import ProviderGroup, WorkloadClass
 from tests.apps.console.auth.test_password_sign_in import sign_in as sign_in_locally
 from tests.apps.console.auth.test_password_sign_in import with_password
 from tests.apps.console.support import ConsoleClient, page_text
+from tests.support.entries import save_entry
 from tests.support.factories.records import Api
 from tests.support.servers.oidc import WARNINGS, Provider
 
@@ -50,8 +51,8 @@ def provider(running, admin, settings):
     running.reset()
     running.add("id-1", preferred_username="one", email="one@example.com", groups=["ops", "lunch"])
     settings.OIDC, settings.PUBLIC_URL = oidc_settings.read_provider(running.environment), PUBLIC_URL
-    GROUPS.save(admin, {"name": "ops", "roles": ["operator"]})
-    GROUPS.save(admin, {"name": "platform", "value": "/staff/Platform team", "roles": ["admin"]})
+    save_entry("provider_groups", admin, {"name": "ops", "roles": ["operator"]})
+    save_entry("provider_groups", admin, {"name": "platform", "value": "/staff/Platform team", "roles": ["admin"]})
     return running
 
 
@@ -105,8 +106,8 @@ def test_without_a_provider_there_is_only_the_password(admin):
 
 @pytest.mark.parametrize("name", ["admin", "robot", "one", "ONE@elsewhere.example", "../<b>\0", "", "x" * 500])
 def test_a_chosen_name_or_address_reaches_no_other_user(provider, admin, name):
-    USERS.save(admin, {"name": "admin", "email": "one@example.com"})
-    USERS.save(admin, {"name": "robot", "service": True})
+    save_entry("users", admin, {"name": "admin", "email": "one@example.com"})
+    save_entry("users", admin, {"name": "robot", "service": True})
     sign_in(provider)
     others = set(User.objects.all())
     provider.add("id-2", preferred_username=name, email="one@example.com", groups=["ops"])
@@ -131,7 +132,7 @@ def test_a_person_stays_who_they_are_under_a_new_name_but_not_at_a_new_issuer(pr
 
 
 def test_roles_follow_the_groups_at_each_sign_in(provider, admin):
-    GROUPS.save(admin, {"name": "reporters", "submits_to": ["default"]})
+    save_entry("provider_groups", admin, {"name": "reporters", "submits_to": ["default"]})
     for groups, roles in [
         (["/staff/Platform team", "ops"], (["admin", "operator"], [])),
         ("reporters", ([], ["default"])),
@@ -149,7 +150,7 @@ def test_roles_follow_the_groups_at_each_sign_in(provider, admin):
 def test_someone_in_no_mapped_group_gets_nothing_and_loses_what_they_had(provider, admin, claims, message):
     earlier = ConsoleClient()
     sign_in(provider, console=earlier)
-    ENTRY_KINDS["classes"].save(admin, {"name": "default", "owner": "one@sso"})
+    save_entry("classes", admin, {"name": "default", "owner": "one@sso"})
     _, secret = tokens.issue(person(), person())
 
     for subject in ("id-1", "stranger"):
@@ -240,7 +241,7 @@ def test_a_changed_mapping_needs_no_sign_in(provider, admin):
     assert is_signed_in(console) and tokens.authenticate(secret)
 
     assert Api(admin).call("DELETE", "provider-groups/lunch").status_code == 204
-    GROUPS.save(admin, {"name": "ops", "roles": ["viewer"]})
+    save_entry("provider_groups", admin, {"name": "ops", "roles": ["viewer"]})
     assert grants.get_roles(person()).roles == ["viewer"]
     assert (is_signed_in(console), tokens.authenticate(secret)) == (False, None)
 
@@ -288,15 +289,15 @@ def test_a_person_can_be_named_before_their_first_sign_in(provider, admin):
 def test_an_entry_cannot_blur_the_kinds_of_user(provider, admin, entry, message):
     sign_in(provider)
     with pytest.raises((Invalid, Conflict), match=message):
-        USERS.save(admin, entry)
+        save_entry("users", admin, entry)
 
 
 def test_giving_a_user_to_another_subject_is_confirmed_and_ends_the_old_access(provider, admin):
     sign_in(provider, console=(console := ConsoleClient()))
     with pytest.raises(ConfirmationRequired):
-        USERS.save(admin, {"name": "one@sso", "subject": "id-2"})
+        save_entry("users", admin, {"name": "one@sso", "subject": "id-2"})
     assert is_signed_in(console)
-    USERS.save(admin, {"name": "one@sso", "subject": "id-2"}, confirmed=True)
+    save_entry("users", admin, {"name": "one@sso", "subject": "id-2"}, confirmed=True)
     assert (is_signed_in(console), grants.get_roles(person("id-2"))) == (False, ([], []))
 
 
@@ -311,7 +312,7 @@ def test_a_person_from_the_provider_has_no_password(provider, admin):
 
 def test_a_disabled_person_stays_out_whatever_the_provider_says(provider, admin):
     sign_in(provider)
-    USERS.save(admin, {"name": "one@sso", "active": False})
+    save_entry("users", admin, {"name": "one@sso", "active": False})
     assert "one@sso is disabled" in page_text(sign_in(provider))
     assert Event.objects.get(kind="user.sign_in_refused").data == {"why": "disabled"}
 
@@ -335,7 +336,7 @@ def test_an_admin_from_the_provider_does_not_replace_the_local_one(provider):
     sign_in(provider)
     for change in ({"active": False}, {"roles": []}):
         with pytest.raises(Conflict, match="last active admin who is a local person"):
-            USERS.save(person(), {"name": "admin"} | change)
+            save_entry("users", person(), {"name": "admin"} | change)
 
 
 @pytest.mark.parametrize(

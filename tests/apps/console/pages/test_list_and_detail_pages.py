@@ -27,6 +27,7 @@ from apps.jobs.scheduling import claims
 from apps.jobspec.outcome import Capture, JobWarning
 from apps.policies.models import Route
 from tests.apps.console.support import PNG, ConsoleClient, form_values, page_text, run_job
+from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, requested
 from tests.support.factories.records import add_class, add_group, add_host, add_user, ask_for_group, finish, submit
 
@@ -284,7 +285,7 @@ def test_a_route_says_what_an_unset_field_means(console, admin):
 
 
 def test_a_policy_names_the_pool_that_it_has_by_default(console, admin):
-    ENTRY_KINDS["isolation_policies"].save(admin, {"name": "apart", "boundary": "context"})
+    save_entry("isolation_policies", admin, {"name": "apart", "boundary": "context"})
     assert "Pool apart" in page_text(console.open(ENTRY_KINDS["isolation_policies"].get_queryset().get(name="apart")))
 
 
@@ -298,9 +299,9 @@ def test_queries_do_not_grow_with_the_rows(console, admin):
     def grow(name):
         add_user(name, "viewer", submits_to=["default"])
         for key in ("regions", "routes", "profiles", "isolation_policies"):
-            ENTRY_KINDS[key].save(admin, {"name": name})
+            save_entry(key, admin, {"name": name})
         workload_class = add_class(name, owner=name)
-        ENTRY_KINDS["identities"].save(admin, {"name": name, "class": name})
+        save_entry("identities", admin, {"name": name, "class": name})
         tokens.issue(admin, admin)
         host = add_host(name)
         requested(approved(workload_class, host, terms={"per_host": 5}).measurement)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.egress.traffic import Traffic
 from apps.fleet.models import Host
 from apps.identities.models import Identity
@@ -12,6 +11,7 @@ from apps.jobs import controls
 from apps.policies.models import Route, WorkloadClass
 from tests.apps.capacity.support import default_class, queue_jobs
 from tests.apps.incidents.support import SHORT, TIMEOUT, go_silent, move_time_back, report_resources
+from tests.support.entries import save_entry
 from tests.support.factories.records import add_class, add_group, claim_all, finish, submit
 
 LOADING = {"navigation": 9900, "work": 0}
@@ -45,7 +45,7 @@ def with_identities(count, jobs_each):
 )
 def test_a_wait_for_a_slot_is_for_what_its_holders_wait_for(admin, host, outcome, cpu_busy, has_proxy, cause):
     if has_proxy:
-        ENTRY_KINDS["routes"].save(admin, {"name": "default", "proxy": "http://proxy.example:3128"})
+        save_entry("routes", admin, {"name": "default", "proxy": "http://proxy.example:3128"})
     WorkloadClass.objects.update(attempts=1)
     Host.objects.update(cpu_busy=cpu_busy)
     queue_jobs(10)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.errors import Conflict
 from apps.fleet import hosts
 from apps.fleet.models import Host
@@ -36,6 +35,7 @@ from tests.apps.incidents.support import (
     verified,
 )
 from tests.support.commands import command
+from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, measured
 from tests.support.factories.records import PAGE, add_class, add_host, add_user, claim_all, finish, submit
 
@@ -54,7 +54,7 @@ def run_own(host, count, workload_class="default", **outcome):
 
 
 def change(admin, name="default", **fields):
-    ENTRY_KINDS["classes"].save(admin, {"name": name, **fields})
+    save_entry("classes", admin, {"name": name, **fields})
 
 
 def test_it_takes_representative_work_observation_and_a_named_person(admin, host):

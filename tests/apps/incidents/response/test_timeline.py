@@ -9,7 +9,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from apps.capacity.limits import services as limit_services
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.db import clock
 from apps.core.events import event_log
 from apps.core.models import EventReader
@@ -41,6 +40,7 @@ from tests.apps.incidents.support import (
     short_of_memory,
     show_recovery,
 )
+from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, measured
 from tests.support.factories.records import add_host, finish, submit
 
@@ -52,8 +52,8 @@ FAILURE = dataclasses.replace(NOT_FOUND, message=f"The page said {PRIVATE}.")
 @pytest.fixture
 def story(admin, host):
     """A closed incident, and its timeline as it was after each step."""
-    ENTRY_KINDS["classes"].save(admin, {"name": "default", "representative": {"url": URL}})
-    ENTRY_KINDS["routes"].save(admin, {"name": "default", "proxy": f"http://user:{PRIVATE}@proxy.example:3128"})
+    save_entry("classes", admin, {"name": "default", "representative": {"url": URL}})
+    save_entry("routes", admin, {"name": "default", "proxy": f"http://user:{PRIVATE}@proxy.example:3128"})
     approved(default_class(), host, limit=6)
     limit_services.lower_limits(admin, default_class(), per_host=4)
     report_resources(add_host("two"), 0.9)

@@ -11,6 +11,7 @@ from apps.identities.models import Identity
 from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.scheduling.claims import claim_job
 from apps.policies.models import WorkloadClass
+from tests.support.entries import save_entry
 from tests.support.factories.records import PAGE, Api, add_class, add_group, add_user, finish, submit
 
 CLASSES = ENTRY_KINDS["classes"]
@@ -19,7 +20,7 @@ FAILED = Failure(ErrorKind.APPLICATION, "login_required", "The login failed.", p
 
 
 def change(actor, **fields):
-    return CLASSES.save(actor, {"name": "reports", **fields})
+    return save_entry("classes", actor, {"name": "reports", **fields})
 
 
 def run_python(admin, **fields):
