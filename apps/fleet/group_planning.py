@@ -1,4 +1,4 @@
-"""Deciding which groups a host should open and drain. No database access: the agent supplies the data and acts."""
+"""Deciding which groups a host should open, replace and drain. No database access: the agent supplies the data."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from django.conf import settings
+
+from apps.core.units import MB
 from apps.fleet.limits import EffectiveLimit
 
 MAX_WARM_GROUPS = 4
@@ -67,6 +70,18 @@ def count_groups_needed(demands: Sequence[ClassDemand]) -> int:
 def get_max_groups(provisional_limit: int, needed: int = 0) -> int:
     """Return enough groups for every provisional slot to have its own browser, plus the warm ones."""
     return max(provisional_limit, needed) + MAX_WARM_GROUPS
+
+
+def get_retirement_reason(age_s: float, jobs: int, residual_bytes: int | None) -> str | None:
+    """Return why a group should be replaced, or None. Browsers grow with use, whatever their pages do."""
+    if jobs >= settings.GROUP_MAX_JOBS:
+        return "job_count"
+    if age_s >= settings.GROUP_MAX_AGE_S:
+        return "age"
+    # A browser that has run no job is already as small as its replacement would be.
+    if jobs and residual_bytes is not None and residual_bytes >= settings.GROUP_MAX_RESIDUAL_MB * MB:
+        return "residual_memory"
+    return None
 
 
 def plan_groups(

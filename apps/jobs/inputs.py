@@ -63,16 +63,20 @@ def digest_matches(stored: str, digest: str) -> bool:
     return any(stored == keyed_digest(digest, key) for key in [settings.SECRET_KEY, *settings.ENCRYPTION_KEYS()])
 
 
+def mask_secrets(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the job with *** in place of header values and what a recording types."""
+    if recording := job.get("recording"):
+        job = job | {"recording": recording_redaction.hide_typed_text(recording)}
+    return job | {"headers": dict.fromkeys(job["headers"], "***")} if job.get("headers") else job
+
+
 def mask_credentials(work: Mapping[str, Any]) -> dict[str, Any]:
     """Return the work with *** in place of header values, URLs' credentials and what a recording types."""
-    masked = _mask_url_credentials(work)
+    masked = mask_secrets(_mask_url_credentials(work))
     if "steps" in masked:
         masked["steps"] = [_mask_url_credentials(step) for step in masked["steps"]]
-    if masked.get("recording"):
-        recording = recording_redaction.hide_typed_text(masked["recording"])
+    if recording := masked.get("recording"):
         masked["recording"] = recording | {"steps": [_mask_url_credentials(step) for step in recording["steps"]]}
-    if "headers" in masked:
-        masked["headers"] = dict.fromkeys(masked["headers"], "***")
     return masked
 
 

@@ -1,4 +1,4 @@
-"""Validate and mask the jobs that policy entries contain: representative jobs, logins and recurring jobs."""
+"""Validate the jobs that policy entries contain: representative jobs, logins and recurring jobs."""
 
 import json
 from typing import Any
@@ -21,14 +21,6 @@ from apps.policies.models import Profile, WorkloadClass
 JobFields = dict[str, Any]
 _MAX_JOB_MB = 1
 _LOGIN_JOB_FIELDS = ("url", "steps", "recording", "secrets")
-
-
-def mask_secrets(job: JobFields) -> JobFields:
-    if recording := job.get("recording"):
-        job = job | {"recording": recording_redaction.hide_typed_text(recording)}
-    if not (headers := job.get("headers")):
-        return job
-    return job | {"headers": dict.fromkeys(headers, MASK)}
 
 
 def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:

@@ -10,7 +10,7 @@ from django.db import transaction
 from apps.core.events import event_log
 from apps.core.states import Mode
 from apps.core.system.processes import ProcessRef
-from apps.fleet import group_planning, group_retirement, groups, hosts, limits_in_force, memory_margins
+from apps.fleet import group_planning, groups, hosts, limits_in_force, memory_margins
 from apps.fleet.group_planning import GroupKind, GroupLoad, GroupPhase
 from apps.fleet.limits_in_force import LiveReservation
 from apps.fleet.models import OPERATIONAL_STATES, Group, GroupState, Host, HostState, Level
@@ -136,7 +136,7 @@ class GroupScaler:
             if should_measure:
                 group.residual_bytes = self._memory_sampler.residual_bytes(group, is_idle=not snapshot.busy)
                 group.save(update_fields=["residual_bytes"])
-            if reason := group_retirement.get_reason(snapshot.age_s, snapshot.jobs, group.residual_bytes):
+            if reason := group_planning.get_retirement_reason(snapshot.age_s, snapshot.jobs, group.residual_bytes):
                 groups.retire(group, reason)
 
     def _track_launches(self, active: Collection[int]) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from apps.core.local_lease import ContextPhase, LocalLease
 from apps.core.units import MB
-from apps.fleet import group_retirement, start_pacing
+from apps.fleet import group_planning, start_pacing
 from apps.fleet.start_pacing import HostSample
 from apps.machine.resources import Pids, Resources
 from apps.runner.worker.leak_detector import ContextLeakDetector
@@ -68,7 +68,7 @@ def test_a_context_that_is_still_opening_counts_towards_start_latency(monkeypatc
     ],
 )
 def test_retirement(age_s, jobs, residual_mb, reason):
-    assert group_retirement.get_reason(age_s, jobs, residual_mb * MB) == reason
+    assert group_planning.get_retirement_reason(age_s, jobs, residual_mb * MB) == reason
 
 
 def test_a_context_is_stray_only_if_it_outlasts_every_lease_that_could_own_it():

@@ -12,7 +12,7 @@ from apps.configuration.entries import embedded_jobs
 from apps.core.errors import Invalid, Refusal, TooLarge
 from apps.core.units import MB
 from apps.jobs.admission.parsing import Upload, parse_submission, with_output
-from apps.jobs.inputs import mask_credentials
+from apps.jobs.inputs import mask_credentials, mask_secrets
 from apps.jobs.trials import services as trials
 from apps.jobspec.attempt import JobLimits
 from apps.jobspec.work import Work
@@ -147,8 +147,8 @@ def test_text_that_a_step_needs_is_hidden_and_cannot_be_swapped(step):
     job = export(navigate(URL), change(PASSWORD, "#p"), step)
     assert f"Step 3 ({step['type']}): It holds the text" in refusal(job | {"secrets": {"2": "password"}})
     stored = in_policy(job)
-    assert not traces(embedded_jobs.mask_secrets(stored))
-    assert in_policy(embedded_jobs.mask_secrets(stored), stored) == stored
+    assert not traces(mask_secrets(stored))
+    assert in_policy(mask_secrets(stored), stored) == stored
 
 
 def test_a_key_of_secrets_that_names_no_step_is_not_repeated():
@@ -167,7 +167,7 @@ def test_typed_values_are_in_no_summary_or_description():
 
 def test_exported_policy_hides_typed_values_and_keeps_them_when_it_is_applied():
     stored = in_policy(LOGIN)
-    shown = embedded_jobs.mask_secrets(stored)
+    shown = mask_secrets(stored)
     assert not traces(shown)
     assert in_policy(shown, stored) == stored
 
@@ -195,7 +195,7 @@ def test_any_value_in_any_field_is_stored_or_explained(data, value):
     except Refusal as refused:
         assert all(fault.place and fault.message for fault in refused.faults)
     else:
-        assert in_policy(embedded_jobs.mask_secrets(stored), stored) == stored
+        assert in_policy(mask_secrets(stored), stored) == stored
 
 
 def test_the_manuals_example_is_a_job():

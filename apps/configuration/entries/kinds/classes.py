@@ -13,6 +13,7 @@ from apps.configuration.entries.fields import FlatValues, PolicyEntry
 from apps.configuration.entries.kinds.class_schema import ClassEntry
 from apps.core.auth import accounts
 from apps.core.errors import Invalid
+from apps.jobs.inputs import mask_secrets
 from apps.jobspec.attempt import JobLimits
 from apps.policies import audit, isolation_changes, permissions, profile_approvals
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
@@ -80,7 +81,7 @@ class ClassKind(EntryKind[WorkloadClass]):
         return provided | {"routes": [provided["route"]]} if "route" in provided else provided
 
     def mask_value(self, path: str, value: Any) -> Any:
-        return embedded_jobs.mask_secrets(value) if path in self.private and value else value
+        return mask_secrets(value) if path in self.private and value else value
 
     def normalize(self, change: EntryChange) -> None:
         if (job := change.provided.get("representative")) is not None:

@@ -13,6 +13,7 @@ from apps.configuration.entries.kinds.profiles import TimeZone
 from apps.core.auth import accounts
 from apps.core.errors import ErrorDetail, Invalid
 from apps.jobs import cron, recurring
+from apps.jobs.inputs import mask_secrets
 from apps.jobs.models import RecurringJob
 from apps.policies import permissions
 from apps.policies.models import WorkloadClass
@@ -48,7 +49,7 @@ class RecurringJobKind(ClassOwnedKind[RecurringJob]):
     private = ("job",)
 
     def mask_value(self, path: str, value: Any) -> Any:
-        return embedded_jobs.mask_secrets(value) if path == "job" and value else value
+        return mask_secrets(value) if path == "job" and value else value
 
     def normalize(self, change: EntryChange) -> None:
         if not change.is_new and "class" in change.changed:
