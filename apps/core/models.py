@@ -6,6 +6,7 @@ from datetime import timedelta
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
+from django.utils.text import capfirst
 
 from apps.core.fields import validate_name
 
@@ -20,6 +21,16 @@ class NamedModel(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class NumberedModel(models.Model):
+    """An abstract base for the rows that users refer to by id, as in "Incident 7"."""
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return f"{capfirst(self._meta.verbose_name)} {self.pk}"
 
 
 class Event(models.Model):

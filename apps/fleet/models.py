@@ -6,7 +6,7 @@ from django.db import models
 from django.db.models import CheckConstraint, F, Q, UniqueConstraint
 from django.db.models.functions import Now
 
-from apps.core.models import NamedModel
+from apps.core.models import NamedModel, NumberedModel
 from apps.core.states import Colour, Mode, State
 from apps.core.system.processes import ProcessRef
 from apps.core.transitions import StateMachine
@@ -162,7 +162,7 @@ GROUP_LIFECYCLE = StateMachine(
 )
 
 
-class Group(models.Model):
+class Group(NumberedModel):
     """One browser process. It is `closed` only once that process is known dead."""
 
     host = models.ForeignKey(Host, models.PROTECT, related_name="groups")
@@ -189,9 +189,6 @@ class Group(models.Model):
     class Meta:
         indexes = [models.Index(fields=["host"], condition=~Q(state="closed"), name="group_open")]
         constraints = [CheckConstraint(condition=~Q(pool="") | Q(limit=1), name="own_browser_runs_one_job")]
-
-    def __str__(self) -> str:
-        return f"Group {self.pk}"
 
     @property
     def process_refs(self) -> list[ProcessRef]:
@@ -292,7 +289,7 @@ class Restraint(models.Model):
         return f"{self.host or self.workload_class}: {self.level}"
 
 
-class Peak(models.Model):
+class Peak(NumberedModel):
     """A time at which a class expects a high rate. Hosts have its groups open from `warm_from`."""
 
     workload_class = models.ForeignKey(WorkloadClass, models.CASCADE, related_name="peaks", verbose_name="class")
@@ -302,6 +299,3 @@ class Peak(models.Model):
     warm_from = models.DateTimeField()
     starts_at = models.DateTimeField()
     ends_at = models.DateTimeField()
-
-    def __str__(self) -> str:
-        return f"Peak {self.pk}"

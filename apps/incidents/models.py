@@ -5,6 +5,7 @@ from django.db import models
 from django.db.models.functions import Now
 
 from apps.core.approval_requests import ImmutableRecord
+from apps.core.models import NumberedModel
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Group, Host
@@ -106,7 +107,7 @@ class Incident(ImmutableRecord):
         return f"{Cause(self.cause).label}: {self.where}"
 
 
-class Round(models.Model):
+class Round(NumberedModel):
     """One run of a class's representative work during a recovery."""
 
     incident = models.ForeignKey(Incident, models.PROTECT, related_name="rounds")
@@ -117,9 +118,6 @@ class Round(models.Model):
     finished_at = models.DateTimeField(null=True, blank=True)
     faults = models.JSONField(default=list, help_text="Why it did not pass.")
     figures = models.JSONField(default=dict)
-
-    def __str__(self) -> str:
-        return f"Round {self.pk}"
 
 
 class AlertKind(models.TextChoices):
@@ -138,7 +136,7 @@ class AlertState(State):
     CLEARED = "cleared", Colour.NEUTRAL, "Cleared"
 
 
-class Alert(models.Model):
+class Alert(NumberedModel):
     kind = models.CharField(max_length=16, choices=AlertKind)
     host = models.ForeignKey(Host, models.CASCADE, null=True, blank=True, related_name="alerts")
     group = models.ForeignKey(Group, models.CASCADE, null=True, blank=True, related_name="alerts")
@@ -165,9 +163,6 @@ class Alert(models.Model):
                 name="one_open_alert",
             )
         ]
-
-    def __str__(self) -> str:
-        return f"Alert {self.pk}"
 
     @property
     def where(self) -> str:

@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 
 from apps.core.encryption import Binary, DataKey
 from apps.core.fields import EncryptedJSONField, ExactJSONField
-from apps.core.models import NamedModel
+from apps.core.models import NamedModel, NumberedModel
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Group, Host, Reservation
@@ -268,14 +268,11 @@ class JobInput(models.Model):
         return self.key.decrypt(encrypted, inputs.ASSET_NAME).decode()
 
 
-class Asset(models.Model):
+class Asset(NumberedModel):
     input = models.ForeignKey(JobInput, models.CASCADE, related_name="assets")
     encrypted_name = models.BinaryField()
     encrypted_data = models.BinaryField()
     size = models.PositiveBigIntegerField()
-
-    def __str__(self) -> str:
-        return f"Asset {self.pk}"
 
 
 class Attempt(models.Model):
@@ -326,7 +323,7 @@ class ContextState(State):
     CLOSED = "closed", Colour.NEUTRAL, "Closed"
 
 
-class Lease(models.Model):
+class Lease(NumberedModel):
     """An attempt's hold on its job and identity until `ended_at`, and on its slot until `released_at`."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="lease")
@@ -358,9 +355,6 @@ class Lease(models.Model):
                 condition=Q(released_at=None) | Q(context="closed"), name="slot_returns_with_its_context_closed"
             ),
         ]
-
-    def __str__(self) -> str:
-        return f"Lease {self.pk}"
 
 
 class ArtifactPurpose(models.TextChoices):

@@ -8,7 +8,7 @@ from django.db.models import F, Q
 from django.db.models.functions import Now
 
 from apps.core import encryption
-from apps.core.models import NamedModel
+from apps.core.models import NamedModel, NumberedModel
 from apps.core.states import Colour, State
 from apps.jobs.models import Job
 from apps.policies.models import Route, WorkloadClass
@@ -152,7 +152,7 @@ class Reason(models.TextChoices):
     RESTORED = "restored", "The system was restored from a backup"
 
 
-class Delivery(models.Model):
+class Delivery(NumberedModel):
     """One event for one receiver. It stays `waiting` while it is being sent, so a crash has nothing to undo."""
 
     uuid = models.UUIDField(default=uuid.uuid4, editable=False)
@@ -191,9 +191,6 @@ class Delivery(models.Model):
                 name="delivery_ended_unless_waiting",
             )
         ]
-
-    def __str__(self) -> str:
-        return f"Delivery {self.pk}"
 
     @property
     def message_id(self) -> str:

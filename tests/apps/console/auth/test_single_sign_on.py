@@ -15,7 +15,6 @@ from django.db.models import F
 from django.utils import timezone
 from joserfc.jwk import RSAKey
 
-from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.configuration.policy_file import apply as policy_apply
 from apps.configuration.policy_file import export as policy_export
 from apps.configuration.policy_file.parser import PolicyFile
@@ -37,7 +36,6 @@ pytestmark = pytest.mark.filterwarnings(WARNINGS)
 PUBLIC_URL = "http://localhost"
 CALLBACK = f"{PUBLIC_URL}/admin/sso/callback/"
 DISCOVERY = "/.well-known/openid-configuration"
-GROUPS, USERS = ENTRY_KINDS["provider_groups"], ENTRY_KINDS["users"]
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from apps.egress.traffic import Traffic
 from apps.identities import secrets
 from apps.policies.models import Profile, ProfileApproval, Route, WorkloadClass
 from tests.apps.console.support import ConsoleClient, field_errors, form_values, page_text, run_job
-from tests.support.entries import save_entry
+from tests.support import entries
 from tests.support.factories.recordings import change, export, navigate
 from tests.support.factories.records import PAGE, add_class, add_group, add_user
 
@@ -41,7 +41,7 @@ FULL = {
 
 
 def save_entry(key, name="it", **fields):
-    return save_entry(key, User.objects.get(username="admin"), {"name": name, **fields})
+    return entries.save_entry(key, User.objects.get(username="admin"), {"name": name, **fields})
 
 
 def get_stored(key, name="it"):
