@@ -50,7 +50,7 @@ class TemporaryToken:
 
 @contextlib.contextmanager
 def open_client(actor: str, patience_s: float, on_retry: OnRetry) -> Iterator[Client]:
-    user = get_by_name(User.objects.filter(is_active=True), actor, "--as", field="username")
+    user = get_by_name(User.objects.filter(is_active=True), actor, "--as")
     if not hosts.live().exists():
         raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
     with contextlib.ExitStack() as stack:

@@ -45,8 +45,8 @@ def post_action(*, detail: bool = True, url_path: str | None = None, **schema: A
     return lambda method: extend_schema(**schema)(route(method))
 
 
-def get_by_name_or_404(rows: QuerySet[Any], name: str, field: str = "name") -> Any:
+def get_by_name_or_404(rows: QuerySet[Any], name: str) -> Any:
     try:
-        return get_by_name(rows, name, field=field)
+        return get_by_name(rows, name)
     except Invalid as refusal:
         raise NotFound(str(refusal)) from None

@@ -69,7 +69,7 @@ class TokenViewSet(viewsets.ReadOnlyModelViewSet):
     def create(self, request: Request) -> Response:
         """Make a token. It expires no later than the token that asks for it."""
         caller, body = get_user(request), parse_body(TokenRequest, request)
-        user = get_by_name(User.objects.all(), body.user, "user", field="username") if body.user else caller
+        user = get_by_name(User.objects.all(), body.user, "user") if body.user else caller
         assert isinstance(request.auth, Token)
         not_after = request.auth.expires_at
         token, secret = tokens.issue(

@@ -83,7 +83,7 @@ def restore(
             key_files = save_keys()
             result = _load(backup, report_progress)
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-            actor = get_by_name(User.objects.all(), actor_name, "--as", field="username")
+            actor = get_by_name(User.objects.all(), actor_name, "--as")
             create_backup.require_admin(actor)
             result.cleanup = post_restore.clean_up(actor, takes_over=takes_over)
             with transaction.atomic():

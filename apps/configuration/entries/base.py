@@ -8,8 +8,9 @@ from django.db import models, transaction
 from pydantic import ValidationError
 
 from apps.configuration.entries import changes
-from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry, get_name_field
+from apps.configuration.entries.changes import EntryChange, PolicyEdit, ReferenceToRefusedEntry
 from apps.configuration.entries.fields import FlatValues, PolicyEntry, as_name, unflatten
+from apps.core.db.name_lookup import get_name_field
 from apps.core.errors import Conflict, ErrorDetail, FieldPath, Invalid, NotFound, Refusal
 from apps.jobspec.validation import list_faults
 from apps.policies import audit, permissions

@@ -49,10 +49,6 @@ def collect_refusal(refusals: list[Refusal], *place: str | int) -> Iterator[None
         refusals.append(refusal)
 
 
-def get_name_field(model: type[Model]) -> str:
-    return "username" if model is User else "name"
-
-
 class PolicyEdit:
     """One transaction that changes policy. It takes the policy lock, so create it inside the transaction."""
 
@@ -70,7 +66,7 @@ class PolicyEdit:
 
     def find(self, model: type[M], name: str, *place: str | int) -> M:
         try:
-            return get_by_name(model._default_manager.all(), name, *place, field=get_name_field(model))
+            return get_by_name(model._default_manager.all(), name, *place)
         except Invalid:
             if (model, name) in self.refused:
                 raise ReferenceToRefusedEntry from None

@@ -13,6 +13,7 @@ from ruamel.yaml.reader import ReaderError
 from apps.configuration.entries.fields import NumberWithText
 from apps.configuration.policy_file import variables
 from apps.core.errors import ErrorDetail, FieldPath, Invalid, Refusal
+from apps.core.rendering.formats import escape_unprintable
 from apps.core.units import MB
 
 MAX_FILE_BYTES = 5 * MB
@@ -56,8 +57,7 @@ class PolicyFile:
 
     def format_fault(self, fault: ErrorDetail) -> str:
         line, column = self.position(fault.place)
-        text = f"{self.source}:{line}:{column}: {fault}"
-        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+        return escape_unprintable(f"{self.source}:{line}:{column}: {fault}")
 
     def _error_at(self, where: Node | tuple[int, int], message: str) -> Refusal:
         line, column = _get_start(where) if isinstance(where, Node) else where

@@ -10,8 +10,8 @@ from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.db.models import Choices, Model, Q, QuerySet
 from django.http import HttpRequest
 
-from apps.configuration.entries.changes import get_name_field
 from apps.console.components.rendering import LIVE_HEADER
+from apps.core.db.name_lookup import get_name_field
 from apps.core.db.plan_cache import no_prepared_statements
 from apps.policies.models import WorkloadClass
 

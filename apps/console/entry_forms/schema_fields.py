@@ -9,8 +9,8 @@ from django import forms
 from django.db.models import Model
 from django.utils.html import escape
 
-from apps.configuration.entries.changes import get_name_field
 from apps.configuration.entries.fields import FlatValues, PolicyEntry
+from apps.core.db.name_lookup import get_name_field
 
 Schema = dict[str, Any]
 

@@ -11,7 +11,6 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
 
-from apps.configuration.entries.changes import get_name_field
 from apps.console.components import cells
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
@@ -20,6 +19,7 @@ from apps.console.entry_forms.base import EntryForm, EntryFormConfig
 from apps.console.entry_forms.schema_fields import flatten_values
 from apps.console.pages.base_admin import ConsoleAdmin, handle_action
 from apps.console.pages.event_admin import history_table
+from apps.core.db.name_lookup import get_name_field
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import permissions

@@ -12,7 +12,7 @@ from apps.core.errors import Forbidden
 
 def get_acting_user(name: str) -> User:
     """Return the user that `--as` names, or refuse one who is disabled or whose access has expired."""
-    user = get_by_name(User.objects.filter(is_active=True), name, "--as", field="username")
+    user = get_by_name(User.objects.filter(is_active=True), name, "--as")
     if accounts.has_expired(user):
         raise Forbidden(accounts.expired_message(user), "--as")
     return user

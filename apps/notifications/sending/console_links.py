@@ -6,6 +6,7 @@ from django.conf import settings
 from django.contrib.auth.models import User
 
 from apps.capacity.models import LimitRequest, Measurement
+from apps.core.db.name_lookup import get_name_field
 from apps.core.models import Token
 from apps.fleet.models import Host
 from apps.identities.models import Identity
@@ -41,8 +42,7 @@ def get_console_url(kind: str, subject: str) -> str | None:
         return None
     family = kind.partition(".")[0]
     if model := _BY_NAME.get(family):
-        name_field = "username" if model is User else "name"
-        pk = model.objects.filter(**{name_field: subject}).values_list("pk", flat=True).first()
+        pk = model.objects.filter(**{get_name_field(model): subject}).values_list("pk", flat=True).first()
     else:
         model, pk = _BY_ID[family], subject
     # Built without reverse(), since a worker does not load the console.

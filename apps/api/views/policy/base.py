@@ -11,9 +11,9 @@ from rest_framework.response import Response
 from apps.api.parsers import REASON, parse_confirm_and_reason, parse_query
 from apps.api.views.base import NAME_REGEX, BaseViewSet, get_by_name_or_404, get_user
 from apps.configuration.entries.base import EntryKind
-from apps.configuration.entries.changes import get_name_field
 from apps.configuration.entries.fields import as_name
 from apps.configuration.entries.registry import ENTRY_KINDS
+from apps.core.db.name_lookup import get_name_field
 from apps.core.errors import TooLarge
 from apps.core.units import MB
 from apps.jobs.admission.parsing import parse_json
@@ -50,7 +50,7 @@ class EntryViewSet(BaseViewSet):
         return self.kind.get_queryset()
 
     def get_object(self) -> Any:
-        return get_by_name_or_404(self.get_queryset(), as_name(self.kwargs["name"]), get_name_field(self.kind.model))
+        return get_by_name_or_404(self.get_queryset(), as_name(self.kwargs["name"]))
 
     def serialize(self, row: Any) -> dict[str, Any]:
         return self.kind.to_entry_for(get_user(self.request), row)

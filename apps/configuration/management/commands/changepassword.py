@@ -18,7 +18,7 @@ class Command(ActingCommand):
         parser.add_argument("user")
 
     def act(self, actor: User, **options: Any) -> None:
-        user = get_by_name(User.objects.all(), options["user"], field="username")
+        user = get_by_name(User.objects.all(), options["user"])
         passwords.require_settable(actor, user)
         passwords.set_password(actor, user, prompt_new_password(user))
         self.stdout.write(f"Set the password of {user}.")

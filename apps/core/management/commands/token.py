@@ -26,7 +26,7 @@ class Command(ActingCommand):
         )
 
     def act(self, actor: User, **options: Any) -> None:
-        user = get_by_name(User.objects.all(), options["user"], field="username")
+        user = get_by_name(User.objects.all(), options["user"])
         token, secret = tokens.issue(actor, user, days=options["expires"], permanent=options["permanent"])
         # Only at a terminal: a script may capture both streams as the token.
         if token.expires_at and options["expires"] is None and sys.stderr.isatty():

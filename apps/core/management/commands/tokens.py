@@ -64,7 +64,7 @@ class Command(ReportCommand):
 def _filter_tokens(actor: User, options: dict[str, Any]) -> list[Token]:
     matching = tokens.get_permanent_personal() if options["permanent"] else tokens.get_active()
     if options["user"]:
-        matching = matching.filter(user=get_by_name(User.objects.all(), options["user"], "user", field="username"))
+        matching = matching.filter(user=get_by_name(User.objects.all(), options["user"], "user"))
     return list((tokens.visible_to(actor) & matching).order_by("pk"))
 
 
