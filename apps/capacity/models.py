@@ -68,9 +68,6 @@ class Measurement(ImmutableRecord):
             )
         ]
 
-    def __str__(self) -> str:
-        return f"Measurement {self.pk}"
-
     @property
     def has_ended(self) -> bool:
         return self.state not in OPEN_STATES

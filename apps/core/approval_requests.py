@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models.functions import Now
 
 from apps.core.errors import Conflict, Forbidden, Invalid
+from apps.core.models import NumberedModel
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 
@@ -23,7 +24,7 @@ class RequestState(State):
     APPLIED = "applied", Colour.SUCCESS, "Needed no approval"
 
 
-class ImmutableRecord(models.Model):
+class ImmutableRecord(NumberedModel):
     """A row that cannot be saved twice or deleted. While it is open, only conditional updates change it."""
 
     class Meta:

@@ -85,9 +85,6 @@ class Incident(ImmutableRecord):
             ),
         ]
 
-    def __str__(self) -> str:
-        return f"Incident {self.pk}"
-
     @property
     def scope(self) -> Host | WorkloadClass:
         scope = self.host or self.workload_class

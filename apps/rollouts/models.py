@@ -28,9 +28,6 @@ class ReleaseRecord(ImmutableRecord):
     class Meta:
         abstract = True
 
-    def __str__(self) -> str:
-        return f"{str(self._meta.verbose_name).capitalize()} {self.pk}"
-
     @property
     def event_data(self) -> dict[str, Any]:
         """The fields that every event about this record carries."""
