@@ -1,6 +1,6 @@
 """On-call endpoints: status, diagnosis, Prometheus metrics, readings, alerts and incidents."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import django_filters as filters
 from django.http import HttpResponse
@@ -14,7 +14,7 @@ from rest_framework.views import APIView
 
 from apps.api.filters import ClassFilters, strict_boolean_filter
 from apps.api.parsers import parse_body, parse_query
-from apps.api.views.base import BaseViewSet, Comment, get_by_name_or_404, get_user, post_action
+from apps.api.views.base import BaseViewSet, Comment, ReportViewSet, get_by_name_or_404, get_user, post_action
 from apps.configuration import fleet_status, prometheus
 from apps.incidents import schemas, services
 from apps.incidents.diagnosis.selectors import get_diagnosis
@@ -65,7 +65,7 @@ class ReadingViewSet(BaseViewSet):
     @extend_schema(responses=schemas.ReadingReport)
     def list(self, request: Request) -> Response:
         """The history of signals, the newest first."""
-        return self.list_response(lambda row: schemas.build_reading_report(row).as_dict())
+        return self.list_response(schemas.build_reading_report)
 
 
 class ScopeFilters(ClassFilters):
@@ -77,19 +77,11 @@ class AlertFilters(ScopeFilters):
     kind = filters.ChoiceFilter(choices=AlertKind.choices)
 
 
-class AlertViewSet(BaseViewSet):
+class AlertViewSet(ReportViewSet, report=schemas.AlertReport, serialize=schemas.build_alert_report):
     queryset = schemas.get_alerts()
     filterset_class = AlertFilters
-
-    @extend_schema(responses=schemas.AlertReport)
-    def list(self, request: Request) -> Response:
-        """Alerts, open and cleared, the newest first."""
-        return self.list_response(lambda row: schemas.build_alert_report(row).as_dict())
-
-    @extend_schema(responses=schemas.AlertReport)
-    def retrieve(self, request: Request, pk: str) -> Response:
-        """Read an alert."""
-        return Response(schemas.build_alert_report(self.get_object()).as_dict())
+    list_description = "Alerts, open and cleared, the newest first."
+    retrieve_description = "Read an alert."
 
 
 class IncidentFilters(ScopeFilters):
@@ -119,19 +111,15 @@ class Authorisation(Model):
     comment: Comment = ""
 
 
-class IncidentViewSet(BaseViewSet):
+class IncidentViewSet(ReportViewSet, report=schemas.Story, serialize=schemas.build_incident_detail):
     queryset = schemas.get_incidents()
     filterset_class = IncidentFilters
+    retrieve_description = "An incident with its timeline, and what its recovery has yet to show."
 
     @extend_schema(responses=schemas.IncidentReport)
     def list(self, request: Request) -> Response:
         """Incidents, the newest first."""
-        return self.list_response(lambda row: schemas.build_incident_report(row).as_dict())
-
-    @extend_schema(responses=schemas.Story)
-    def retrieve(self, request: Request, pk: str) -> Response:
-        """An incident with its timeline, and what its recovery has yet to show."""
-        return Response(schemas.build_incident_detail(self.get_object()).as_dict())
+        return self.list_response(schemas.build_incident_report)
 
     @extend_schema(request=NewIncident, responses={201: schemas.Story})
     def create(self, request: Request) -> Response:
@@ -142,25 +130,20 @@ class IncidentViewSet(BaseViewSet):
         incident = services.declare(get_user(request), scope, body.reason)
         return Response(schemas.build_incident_detail(incident).as_dict(), status=201)
 
-    def _call_service(self, request: Request, service: Any, body: type[Model]) -> Response:
-        parse_query(request)
-        service(get_user(request), incident := self.get_object(), **parse_body(body, request).model_dump())
-        return Response(schemas.build_incident_detail(incident).as_dict())
-
     @post_action(request=IncidentNote, responses=schemas.Story)
     def notes(self, request: Request, pk: str) -> Response:
         """Add a note to the timeline."""
-        return self._call_service(request, services.add_note, IncidentNote)
+        return self.call_service(services.add_note, IncidentNote)
 
     @post_action(request=IncidentReview, responses=schemas.Story)
     def review(self, request: Request, pk: str) -> Response:
         """Let a held host, or what was opened by hand, begin its recovery."""
-        return self._call_service(request, services.review, IncidentReview)
+        return self.call_service(services.review, IncidentReview)
 
     @post_action(request=Authorisation, responses=schemas.Story)
     def authorise(self, request: Request, pk: str) -> Response:
         """Restore the normal limit, and close it. 409 `recovery_not_shown` until every check is met."""
-        return self._call_service(request, services.authorise, Authorisation)
+        return self.call_service(services.authorise, Authorisation)
 
     @extend_schema(responses={(200, "text/markdown"): str})
     @action(detail=True, url_path="export.md", filter_backends=[])

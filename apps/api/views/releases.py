@@ -12,7 +12,7 @@ from rest_framework.response import Response
 
 from apps.api import problems
 from apps.api.parsers import parse_body, parse_confirm, parse_query
-from apps.api.views.base import NAME_REGEX, BaseViewSet, Comment, get_user, post_action
+from apps.api.views.base import NAME_REGEX, Comment, ReportViewSet, get_user, post_action
 from apps.api.views.capacity.measurements import CONFIRM
 from apps.jobspec.base import Model, Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
@@ -69,20 +69,16 @@ class ReleaseFilters(filters.FilterSet):
 
 
 # It cannot add or edit a release, because a browser's path would let the caller run any program.
-class ReleaseViewSet(BaseViewSet):
+class ReleaseViewSet(ReportViewSet, report=schemas.ReleaseReport, serialize=schemas.serialize_release):
     queryset = Release.objects.all()
     filterset_class = ReleaseFilters
     lookup_field, lookup_value_regex = "name", NAME_REGEX
+    retrieve_description = "Read a release, with the hosts that hold it and where each class stands."
 
     @extend_schema(responses=schemas.ReleaseReport)
     def list(self, request: Request) -> Response:
         """Browser builds with their launch options, the newest first."""
         return self.get_paginated_response(schemas.serialize_releases(self.get_page()))
-
-    @extend_schema(responses=schemas.ReleaseReport)
-    def retrieve(self, request: Request, name: str) -> Response:
-        """Read a release, with the hosts that hold it and where each class stands."""
-        return Response(schemas.serialize_release(self.get_object()))
 
     @extend_schema(parameters=CLASS_AND_REGION, responses=gate_schemas.GateReport)
     @action(detail=True, filter_backends=[])
@@ -157,6 +153,4 @@ class ReleaseViewSet(BaseViewSet):
     @post_action(request=Reasoned, responses=schemas.ReleaseReport)
     def discard(self, request: Request, name: str) -> Response:
         """Retire a candidate, which ends its reminders."""
-        parse_query(request)
-        candidates.discard(get_user(request), release := self.get_object(), parse_body(Reasoned, request).reason)
-        return Response(schemas.serialize_release(release))
+        return self.call_service(candidates.discard, Reasoned)

@@ -1,6 +1,6 @@
 """Endpoints for limit requests, limits, reservations and breaches. Decisions cannot be edited."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import django_filters as filters
 from django import forms
@@ -11,9 +11,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.filters import ClassFilters, ClassRegionReleaseFilters, WithClassFilterSet, strict_boolean_filter
-from apps.api.parsers import parse_body, parse_query, require_empty_request
+from apps.api.parsers import parse_body, parse_query
 from apps.api.serializers import WithClassSerializer, related_name_field
-from apps.api.views.base import ID_REGEX, BaseViewSet, Comment, get_user, post_action
+from apps.api.views.base import ID_REGEX, Comment, ReportViewSet, get_user, post_action
 from apps.capacity import schemas
 from apps.capacity.evidence import ReportModel
 from apps.capacity.limits import services as limit_services
@@ -66,19 +66,11 @@ class LimitRequestFilters(WithClassFilterSet):
     class_ = filters.CharFilter("measurement__workload_class__name")
 
 
-class LimitRequestViewSet(BaseViewSet):
+class LimitRequestViewSet(ReportViewSet, report=schemas.LimitRequestReport, serialize=schemas.serialize_request):
     queryset = schemas.get_limit_requests()
     filterset_class = LimitRequestFilters
-
-    @extend_schema(responses=schemas.LimitRequestReport)
-    def list(self, request: Request) -> Response:
-        """Requests for limits with their decisions, the newest first."""
-        return self.list_response(schemas.serialize_request)
-
-    @extend_schema(responses=schemas.LimitRequestReport)
-    def retrieve(self, request: Request, pk: str) -> Response:
-        """Read a request."""
-        return Response(schemas.serialize_request(self.get_object()))
+    list_description = "Requests for limits with their decisions, the newest first."
+    retrieve_description = "Read a request."
 
     @extend_schema(request=NewLimitRequest, responses={201: schemas.LimitRequestReport})
     def create(self, request: Request) -> Response:
@@ -91,46 +83,31 @@ class LimitRequestViewSet(BaseViewSet):
         limit_request = limit_services.request_limit(get_user(request), measurement, settings, body.reason)
         return Response(schemas.serialize_request(limit_request), status=201)
 
-    def _decide(self, request: Request, decide: Any) -> Response:
-        parse_query(request)
-        decide(get_user(request), limit_request := self.get_object(), parse_body(Decision, request).comment)
-        return Response(schemas.serialize_request(limit_request))
-
     @post_action(request=Decision, responses=schemas.LimitRequestReport)
     def approve(self, request: Request, pk: str) -> Response:
         """Put the limit in force. The requester cannot, while another approver exists."""
-        return self._decide(request, limit_services.approve)
+        return self.call_service(limit_services.approve, Decision)
 
     @post_action(request=Decision, responses=schemas.LimitRequestReport)
     def reject(self, request: Request, pk: str) -> Response:
         """Turn a request down, and say why."""
-        return self._decide(request, limit_services.reject)
+        return self.call_service(limit_services.reject, Decision)
 
     @post_action(request=None, responses=schemas.LimitRequestReport)
     def withdraw(self, request: Request, pk: str) -> Response:
         """Take your own request back."""
-        require_empty_request(request)
-        limit_services.withdraw(get_user(request), limit_request := self.get_object())
-        return Response(schemas.serialize_request(limit_request))
+        return self.call_service(limit_services.withdraw)
 
 
 class LimitFilters(ClassRegionReleaseFilters):
     in_force = strict_boolean_filter("ended_at", "isnull", "In force", "Ended")
 
 
-class LimitViewSet(BaseViewSet):
+class LimitViewSet(ReportViewSet, report=schemas.LimitReport, serialize=schemas.serialize_limit):
     queryset = schemas.get_limits()
     filterset_class = LimitFilters
-
-    @extend_schema(responses=schemas.LimitReport)
-    def list(self, request: Request) -> Response:
-        """Limits, in force and ended, the newest first. A host has the figures that apply on it now."""
-        return self.list_response(schemas.serialize_limit)
-
-    @extend_schema(responses=schemas.LimitReport)
-    def retrieve(self, request: Request, pk: str) -> Response:
-        """Read a limit."""
-        return Response(schemas.serialize_limit(self.get_object()))
+    list_description = "Limits, in force and ended, the newest first. A host has the figures that apply on it now."
+    retrieve_description = "Read a limit."
 
 
 class ReservationSerializer(serializers.ModelSerializer):

@@ -14,8 +14,8 @@ from rest_framework.reverse import reverse
 
 from apps.api import problems
 from apps.api.filters import ClassRegionReleaseFilters
-from apps.api.parsers import parse_body, parse_confirm, require_empty_request
-from apps.api.views.base import BaseViewSet, get_user, post_action
+from apps.api.parsers import parse_body, parse_confirm
+from apps.api.views.base import ReportViewSet, get_user, post_action
 from apps.capacity import schemas
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.measurement.services import parse_measurement_request
@@ -45,19 +45,15 @@ class MeasurementFilters(ClassRegionReleaseFilters):
     host = filters.CharFilter("host__name")
 
 
-class MeasurementViewSet(BaseViewSet):
+class MeasurementViewSet(ReportViewSet, report=schemas.Report, serialize=schemas.serialize_measurement):
     queryset = schemas.get_measurements().defer("document")
     filterset_class = MeasurementFilters
+    retrieve_description = "Read a measurement. While it runs, it has the steps so far."
 
     @extend_schema(responses=schemas.Summary)
     def list(self, request: Request) -> Response:
         """Measurements without their evidence, the newest first."""
         return self.list_response(schemas.serialize_summary)
-
-    @extend_schema(responses=schemas.Report)
-    def retrieve(self, request: Request, pk: str) -> Response:
-        """Read a measurement. While it runs, it has the steps so far."""
-        return Response(schemas.serialize_measurement(self.get_object()))
 
     @extend_schema(request=NewMeasurement, parameters=[CONFIRM], responses={202: schemas.Report})
     def create(self, request: Request) -> HttpResponseBase:
@@ -75,9 +71,7 @@ class MeasurementViewSet(BaseViewSet):
     @post_action(request=None, responses=schemas.Report)
     def cancel(self, request: Request, pk: str) -> Response:
         """Stop a measurement, and return its host to service. Repeating it is harmless."""
-        require_empty_request(request)
-        measurement_services.cancel(get_user(request), measurement := self.get_object())
-        return Response(schemas.serialize_measurement(measurement))
+        return self.call_service(measurement_services.cancel)
 
     @extend_schema(operation_id="measurements_export", responses={(200, "text/html"): str})
     @action(detail=True, url_path=r"report\.html", filter_backends=[])
