@@ -10,6 +10,7 @@ from apps.capacity import conditions
 from apps.capacity.evidence import Evidence, ReportModel
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
 from apps.core.approval_requests import RequestState
+from apps.core.rendering.documents import RowName, serialize
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 
 
@@ -21,9 +22,9 @@ class Change(ReportModel):
 
 class ClassScope(ReportModel):
     id: int
-    class_: str = Field(serialization_alias="class")
-    region: str
-    release: str
+    class_: RowName = Field(serialization_alias="class")
+    region: RowName
+    release: RowName
     shape: str
     """The host shape."""
 
@@ -37,10 +38,10 @@ class Summary(ClassScope):
     quick: bool
     mix: dict[str, float]
     """Where classes are confirmed together, each one's share of the jobs."""
-    host: str
+    host: RowName
     os_image: str
     network_class: str
-    requested_by: str
+    requested_by: RowName
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -77,10 +78,10 @@ class LimitRequestReport(LimitTerms, ClassScope):
     measurement: int
     replaces: Replaced
     """What was in force when it was asked for."""
-    requested_by: str
+    requested_by: RowName
     requested_at: datetime
     reason: str
-    decided_by: str | None
+    decided_by: RowName | None
     decided_at: datetime | None
     comment: str
     is_own_approval: bool
@@ -95,7 +96,7 @@ class LimitReport(Replaced, ClassScope):
     carried: int | None
     """Each job takes one part in this many of a host."""
     request: int | None
-    approved_by: str | None
+    approved_by: RowName | None
     is_own_approval: bool
     measurement: int | None
     stale: list[Change]
@@ -120,24 +121,8 @@ def get_limits() -> QuerySet[Limit]:
     return Limit.objects.select_related(*_SCOPE_FIELDS, "request__decided_by")
 
 
-def serialize(model: type[ReportModel], row: object, **overrides: Any) -> dict[str, Any]:
-    """Validate a row against the model, and return it as JSON data. Keyword arguments override its attributes."""
-    attributes = {name: getattr(row, name) for name in model.model_fields if name not in overrides}
-    return model.model_validate(attributes | overrides, from_attributes=True).model_dump(mode="json", by_alias=True)
-
-
-def _serialize_scope(row: Measurement | Limit) -> dict[str, Any]:
-    names = {"class_": row.workload_class.name, "region": row.region.name, "release": row.release.name}
-    return names | {"shape": row.shape}
-
-
-def _serialize_names(measurement: Measurement) -> dict[str, Any]:
-    names = {"host": measurement.host.name, "requested_by": measurement.requested_by.username}
-    return _serialize_scope(measurement) | names
-
-
 def serialize_summary(measurement: Measurement) -> dict[str, Any]:
-    return serialize(Summary, measurement, **_serialize_names(measurement))
+    return serialize(Summary, measurement)
 
 
 def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
@@ -145,8 +130,7 @@ def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
     return serialize(
         Report,
         measurement,
-        **_serialize_names(measurement),
-        **dict(measurement.evidence),
+        measurement.evidence,
         conditions={cause: condition["name"] for cause, condition in measurement.conditions.items()},
         period_s=round((ended - began).total_seconds(), 1) if began and ended else None,
         stale=conditions.find_changes(measurement),
@@ -154,15 +138,8 @@ def serialize_measurement(measurement: Measurement) -> dict[str, Any]:
 
 
 def serialize_request(request: LimitRequest) -> dict[str, Any]:
-    return serialize(
-        LimitRequestReport,
-        request,
-        **_serialize_scope(request.measurement),
-        measurement=request.measurement_id,
-        requested_by=request.requested_by.username,
-        decided_by=request.decided_by.username if request.decided_by else None,
-        limit=request.limit_id,
-    )
+    ids = {"measurement": request.measurement_id, "limit": request.limit_id}
+    return serialize(LimitRequestReport, request, request.measurement, **ids)
 
 
 def serialize_limit(limit: Limit) -> dict[str, Any]:
@@ -171,9 +148,8 @@ def serialize_limit(limit: Limit) -> dict[str, Any]:
     return serialize(
         LimitReport,
         limit,
-        **_serialize_scope(limit),
         request=request.pk if request else None,
-        approved_by=request.decided_by.username if request and request.decided_by else None,
+        approved_by=request.decided_by if request else None,
         is_own_approval=bool(request and request.is_own_approval),
         measurement=request.measurement_id if request else None,
         stale=conditions.find_changes(request.measurement) if request and is_stale else [],

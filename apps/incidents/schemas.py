@@ -1,11 +1,12 @@
 """The fleet's status, diagnoses, alerts and incidents as documents for the API and `--json`."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
 from django.db.models import QuerySet
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
+from apps.core.rendering.documents import RowName, build_document
 from apps.core.states import Mode
 from apps.fleet.models import HostState, Level, LimitBasis
 from apps.incidents import services, status
@@ -15,9 +16,6 @@ from apps.incidents.models import Alert, AlertKind, AlertState, Cause, Incident,
 from apps.incidents.response import selectors, timeline, transitions
 from apps.incidents.response.recovery import RecoveryCheck
 from apps.incidents.response.timeline import ComparableRun, TimelineEntry
-
-RowName = Annotated[str, BeforeValidator(str)]
-"""A related row, shown by its name."""
 
 
 class OnCallSchema(BaseModel):
@@ -156,22 +154,12 @@ class ReadingReport(OnCallSchema):
     """p50, p95 and p99 of each."""
 
 
-S = TypeVar("S", bound=OnCallSchema)
-
-
-def _build(schema: type[S], *sources: object, **overrides: Any) -> S:
-    """Build a document from the sources' attributes that are named like its fields. Later sources take precedence."""
-    names = [name for name in schema.model_fields if name not in overrides]
-    values = {name: getattr(source, name) for source in sources for name in names if hasattr(source, name)}
-    return schema(**values, **overrides)
-
-
 def get_alerts() -> QuerySet[Alert]:
     return Alert.objects.select_related("host", "workload_class")
 
 
 def build_alert_report(row: Alert) -> AlertReport:
-    return _build(AlertReport, row, class_=row.workload_class, group=row.group_id, incident=row.incident_id)
+    return build_document(AlertReport, row, group=row.group_id, incident=row.incident_id)
 
 
 def get_incidents() -> QuerySet[Incident]:
@@ -180,8 +168,7 @@ def get_incidents() -> QuerySet[Incident]:
 
 
 def build_incident_report(row: Incident) -> IncidentReport:
-    next_step = transitions.describe_next_step(row)
-    return _build(IncidentReport, row, class_=row.workload_class, classes=row.class_names, next=next_step)
+    return build_document(IncidentReport, row, classes=row.class_names, next=transitions.describe_next_step(row))
 
 
 def build_incident_detail(row: Incident) -> Story:
@@ -197,14 +184,14 @@ def build_incident_detail(row: Incident) -> Story:
 
 def _build_host_report(row: status.HostStatus) -> HostStanding:
     unknown = {} if row.is_reporting else {"memory_share": None, "cpu_busy": None}
-    return _build(HostStanding, row.host, row, **unknown)
+    return build_document(HostStanding, row, row.host, **unknown)
 
 
 def build_status_report(fleet_status: status.FleetStatus) -> StatusReport:
-    return _build(
+    return build_document(
         StatusReport,
         fleet_status,
-        classes=[_build(ClassStanding, row.workload_class, row) for row in fleet_status.classes],
+        classes=[build_document(ClassStanding, row, row.workload_class) for row in fleet_status.classes],
         hosts=[_build_host_report(host_status) for host_status in fleet_status.hosts],
         alerts=[build_alert_report(alert) for alert in fleet_status.alerts],
         incidents=[build_incident_report(incident) for incident in fleet_status.incidents],
@@ -212,4 +199,4 @@ def build_status_report(fleet_status: status.FleetStatus) -> StatusReport:
 
 
 def build_reading_report(row: Reading) -> ReadingReport:
-    return _build(ReadingReport, row, phases_s=Aggregate.from_readings([row]).get_percentiles_s())
+    return build_document(ReadingReport, row, phases_s=Aggregate.from_readings([row]).get_percentiles_s())

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Any
 
 from django.contrib.auth.models import User
 from django.db.models import OuterRef, QuerySet
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from apps.capacity.evidence import ReportModel
-from apps.capacity.schemas import serialize
 from apps.core.errors import Refusal
+from apps.core.rendering.documents import RowName, serialize
 from apps.fleet import hosts
 from apps.policies.models import ClassRelease, ClassRoute, ProfileApproval, Release, ReleaseState
 from apps.rollouts import permissions as rollout_permissions
@@ -22,9 +22,6 @@ from apps.rollouts.promotion import canary_metrics, gate
 from apps.rollouts.promotion.services import PerClassResult
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
-
-RowName = Annotated[str, BeforeValidator(str)]
-"""A related row, shown by its name."""
 
 
 class RolloutSchema(ReportModel):
@@ -190,10 +187,6 @@ def get_promotions() -> QuerySet[Promotion]:
     return Promotion.objects.select_related(*_RELATED_FIELDS)
 
 
-def _serialize_record(schema: type[ClassRegionSchema], row: Any, **overrides: Any) -> dict[str, Any]:
-    return serialize(schema, row, class_=row.workload_class, **overrides)
-
-
 def get_release_states(releases: Iterable[Release], scopes: list[ClassRegion]) -> dict[Release, list[Standing]]:
     """Return each release's state for each class and region, in a constant number of queries."""
     rows = ClassRelease.objects.values_list("workload_class", "region", "release", "state")
@@ -228,7 +221,7 @@ def serialize_release(release: Release) -> dict[str, Any]:
 
 
 def serialize_comparison_summary(comparison: Comparison) -> dict[str, Any]:
-    return _serialize_record(ComparisonSummary, comparison)
+    return serialize(ComparisonSummary, comparison)
 
 
 def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
@@ -237,18 +230,13 @@ def serialize_comparison(user: User, comparison: Comparison) -> dict[str, Any]:
         findings.output = [difference.model_copy(update={"name": ""}) for difference in findings.output]
     files = output_samples.get_shown_files(user, comparison) if can_see else ()
     accepted = Acceptance.objects.filter(comparison=comparison).first()
-    return _serialize_record(
-        ComparisonReport,
-        comparison,
-        **dict(findings),
-        stale=gate.get_stale_reasons(comparison),
-        acceptance=accepted and serialize(Accepted, accepted, limit=accepted.limit_id),
-        files=[serialize(ShownFile, file) for file in files],
-    )
+    acceptance = accepted and serialize(Accepted, accepted, limit=accepted.limit_id)
+    stale = gate.get_stale_reasons(comparison)
+    return serialize(ComparisonReport, comparison, findings, stale=stale, acceptance=acceptance, files=list(files))
 
 
 def _serialize_refusals(refusals: Mapping[ClassRegion, Refusal]) -> list[dict[str, Any]]:
-    return [_serialize_record(Held, scope, code=error.code, message=str(error)) for scope, error in refusals.items()]
+    return [serialize(Held, scope, code=error.code, message=str(error)) for scope, error in refusals.items()]
 
 
 def serialize_comparison_results(
@@ -262,11 +250,11 @@ def serialize_comparison_results(
 
 def serialize_canary(canary: Canary) -> dict[str, Any]:
     host_names = sorted(host.name for host in canary.hosts.all())
-    return _serialize_record(CanaryReport, canary, hosts=host_names, figures=canary_metrics.get_figures(canary))
+    return serialize(CanaryReport, canary, hosts=host_names, figures=canary_metrics.get_figures(canary))
 
 
 def serialize_promotion(promotion: Promotion) -> dict[str, Any]:
-    return _serialize_record(PromotionReport, promotion, undoes=promotion.undoes_id)
+    return serialize(PromotionReport, promotion, undoes=promotion.undoes_id)
 
 
 def serialize_canary_results(outcome: PerClassResult[Canary]) -> dict[str, Any]:
@@ -278,5 +266,5 @@ def serialize_promotion_results(outcome: PerClassResult[Promotion]) -> dict[str,
 
 
 def serialize_profile_approvals(outcome: PerClassResult[list[ProfileApproval]]) -> dict[str, Any]:
-    results = [_serialize_record(ProfileApproved, approval) for approvals in outcome.done for approval in approvals]
+    results = [serialize(ProfileApproved, approval) for approvals in outcome.done for approval in approvals]
     return {"results": results, "held": _serialize_refusals(outcome.refused)}
