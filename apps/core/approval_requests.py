@@ -30,6 +30,9 @@ class ImmutableRecord(NumberedModel):
     class Meta:
         abstract = True
 
+    def __str__(self) -> str:
+        return f"{str(self._meta.verbose_name).capitalize()} {self.pk}"
+
     def save(self, **kwargs: Any) -> None:
         if not self._state.adding:
             raise TypeError(f"A {self._meta.verbose_name} is never rewritten.")

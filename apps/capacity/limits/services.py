@@ -51,13 +51,13 @@ def get_limits_in_force() -> QuerySet[Limit]:
     return Limit.objects.filter(ended_at=None)
 
 
-def _get_scope(measurement: Measurement) -> dict[str, Any]:
-    return {name: getattr(measurement, name) for name in ("workload_class", "region", "release", "shape")}
+def _get_scope(evidence: conditions.TrialEvidence) -> dict[str, Any]:
+    return {name: getattr(evidence, name) for name in ("workload_class", "region", "release", "shape")}
 
 
-def get_limit_to_replace(measurement: Measurement) -> Limit | None:
-    """Return the approved limit that a request on this measurement would replace."""
-    return get_limits_in_force().filter(**_get_scope(measurement)).first()
+def get_limit_to_replace(evidence: conditions.TrialEvidence) -> Limit | None:
+    """Return the approved limit for the evidence's class, region, release and shape, which a request would replace."""
+    return get_limits_in_force().filter(**_get_scope(evidence)).first()
 
 
 def get_settings_in_force(measurement: Measurement) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def _build_deliveries(events: Sequence[Event]) -> Iterator[Delivery]:
 def _load_jobs(events: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dict[str, Any], str | None]]:
     """Return the payload data and the webhook URL of each job that has a receiver, by id."""
     ended = [event for event in events if event.kind.startswith("job.")]
-    jobs = Job.objects.filter(pk__in=[event.subject for event in ended], trial_host=None)
+    jobs = Job.objects.without_trials().filter(pk__in=[event.subject for event in ended])
     if not any(event.kind in wanted for event in ended):
         jobs = jobs.filter(input__encrypted_webhook__isnull=False)
     by_id, webhooks = {}, dict(_load_webhook_urls(jobs))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from django.db.models import Exists, OuterRef, QuerySet
@@ -19,7 +19,7 @@ from apps.fleet import hosts
 from apps.fleet.models import Host, Limit
 from apps.jobs.trials import services as trials
 from apps.policies import profile_approvals
-from apps.policies.models import Profile, Region, Release, ReleaseState, WorkloadClass
+from apps.policies.models import Profile, Release, ReleaseState
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState
 from apps.rollouts.promotion import canary_metrics
@@ -119,6 +119,7 @@ def get_blocking_comparisons(release: Release) -> list[Comparison]:
     decided = Comparison.objects.filter(release=release, state__in=[ComparisonState.PASS, ComparisonState.BLOCKED])
     key = ("workload_class_id", "region_id", "shape")
     newest = decided.order_by(*key, "-pk").distinct(*key).values("pk")
+    # No fallback to the default release is needed: `activate` gives each class its own row before the default changes.
     uses = release.uses.filter(workload_class=OuterRef("workload_class"), region=OuterRef("region"))
     blocked = decided.filter(pk__in=newest, state=ComparisonState.BLOCKED, acceptance=None)
     blocking = blocked.exclude(Exists(uses.filter(state=ReleaseState.ACTIVE)))
@@ -147,22 +148,8 @@ def get_stale_reasons(comparison: Comparison, active: Release | None = None) -> 
 
 def get_candidate_limit(comparison: Comparison) -> Limit | None:
     """Return the approved limit that is based on a current measurement of the candidate, if there is one."""
-    lookup = {name: getattr(comparison, name) for name in ("workload_class", "region", "release", "shape")}
-    limit = limit_services.get_limits_in_force().filter(**lookup).first()
+    limit = limit_services.get_limit_to_replace(comparison)
     return limit if limit and not conditions.find_changes(limit.request.measurement) else None
-
-
-@dataclass
-class _LiveEvidence:
-    """A canary on one host shape, with the fields that `conditions.find_changes` reads from a measurement."""
-
-    workload_class: WorkloadClass
-    region: Region
-    release: Release
-    shape: str
-    os_image: str
-    conditions: Any
-    finished_at: datetime | None
 
 
 @dataclass(frozen=True)
@@ -270,8 +257,10 @@ class _ShapeChecker:
         item, shape = partial(self._build_item, "live_jobs", canary=canary.pk), self.shape
         if shape not in canary.images:
             return item(Status.MISSING, f"{canary} has no host of this shape.", Fix.LIVE)
-        facts = canary.workload_class, canary.region, canary.release, shape, canary.images[shape], canary.conditions
-        if changes := conditions.find_changes(_LiveEvidence(*facts, canary.created_at)):
+        # A canary is stale for the same reasons as a trial on this shape that finished when the canary began.
+        facts = {"release": canary.release, "conditions": canary.conditions, **ClassRegion.from_row(canary).lookup}
+        evidence = SimpleNamespace(**facts, shape=shape, os_image=canary.images[shape], finished_at=canary.created_at)
+        if changes := conditions.find_changes(evidence):
             return item(Status.STALE, f"{canary} is stale. {' '.join(change.message for change in changes)}", Fix.LIVE)
         figures = canary_metrics.get_figures(canary)
         if (jobs := figures.jobs_by_shape.get(shape, 0)) < MIN_LIVE_JOBS:
