@@ -2,7 +2,7 @@
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
 from apps.core.auth import accounts
@@ -13,9 +13,11 @@ from apps.policies.models import Profile, ProfileApproval, Region, Release, Work
 DEFAULT_PROFILE = "default"
 REVOKED = "revoked"
 
+IN_FORCE = Q(ended_at=None)
+
 
 def in_force() -> QuerySet[ProfileApproval]:
-    return ProfileApproval.objects.filter(ended_at=None)
+    return ProfileApproval.objects.filter(IN_FORCE)
 
 
 def check_approved(profile: Profile, workload_class: WorkloadClass, region: Region) -> str | None:

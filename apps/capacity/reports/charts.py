@@ -1,11 +1,11 @@
 """Draw a measurement's steps as inline SVG charts, which need no script and suit light and dark themes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from django.utils.html import format_html, format_html_join
-from django.utils.safestring import SafeString
+from django.utils.safestring import SafeString, mark_safe
 
 from apps.capacity.evidence import Evidence, Step
 from apps.core.rendering.sections import Chart
@@ -135,24 +135,26 @@ def _draw_chart(
         f"{stroke.name}: {'; '.join(_describe_point(*point, unit) for point in points) or 'none'}."
         for stroke, points in lines.items()
     ]
-    svg = format_html(
-        '<svg viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
-        "<title>{} against concurrency</title><desc>{}</desc>{}</svg>",
-        WIDTH,
-        HEIGHT,
-        name,
-        " ".join([*descriptions, *(f"{reference.stroke.name}." for reference in (*levels, *marks))]),
-        format_html_join("", "{}", ((part,) for part in parts)),
-    )
+    description = " ".join([*descriptions, *(f"{reference.stroke.name}." for reference in (*levels, *marks))])
+    svg = render_svg(f"{name} against concurrency", description, parts)
     keys = [(stroke, stroke.name) for stroke in lines]
     keys += [(level.stroke, level.stroke.name + ("" if level in visible else ", above the chart")) for level in levels]
     keys += [(mark.stroke, mark.stroke.name) for mark in marks]
-    legend = format_html_join(
-        " ",
-        '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>',
-        ((_draw_polyline(stroke, [(0, 5), (22, 5)]), text) for stroke, text in keys),
-    )
+    legend = render_legend((_draw_polyline(stroke, [(0, 5), (22, 5)]), text) for stroke, text in keys)
     return Chart(f"{name} ({unit})", svg, legend)
+
+
+def render_svg(title: str, description: str, parts: Iterable[str], height: int = HEIGHT, css: str = "") -> SafeString:
+    """Return a chart's `<svg>` element. The parts must already be escaped."""
+    svg = '<svg{} viewBox="0 0 {} {}" role="img" font-size="12" fill="currentColor">'
+    svg += "<title>{}</title><desc>{}</desc>{}</svg>"
+    css_class = css and format_html(' class="{}"', css)
+    return format_html(svg, css_class, WIDTH, height, title, description, mark_safe("".join(parts)))
+
+
+def render_legend(samples_and_labels: Iterable[tuple[SafeString, str]]) -> SafeString:
+    item = '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>'
+    return format_html_join(" ", item, samples_and_labels)
 
 
 def _describe_point(concurrency: int, value: float, unit: str) -> str:

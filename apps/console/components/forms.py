@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from django import forms
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
@@ -56,6 +57,10 @@ def reason_field() -> forms.CharField:
 def secret_field(label: str, **options: Any) -> forms.CharField:
     widget = forms.PasswordInput({"autocomplete": "new-password"})
     return forms.CharField(label=label, strip=False, widget=widget, **options)
+
+
+def name_choice_field(rows: QuerySet, empty_label: str, *, required: bool = False, **options: Any) -> forms.Field:
+    return forms.ModelChoiceField(rows, to_field_name="name", empty_label=empty_label, required=required, **options)
 
 
 class ReasonForm(ConsoleForm):

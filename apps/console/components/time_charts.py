@@ -8,9 +8,10 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from django.utils.html import format_html, format_html_join
-from django.utils.safestring import SafeString, mark_safe
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
 
+from apps.capacity.reports import charts
 from apps.capacity.reports.charts import WIDTH, Stroke, compute_ticks, format_axis_number, svg_text
 from apps.core.rendering.sections import Chart
 
@@ -21,11 +22,6 @@ _MAX_TIME_TICKS = 6
 _LETTER_WIDTH = 7
 _MAX_LETTER_WIDTH = 9
 """The width on a phone, where letters are larger."""
-_SVG = (
-    f'<svg class="ll-signal" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" font-size="12" fill="currentColor">'
-    "<title>{title} against time</title><desc>{description}</desc>{body}</svg>"
-)
-_LEGEND_ITEM = '<span><svg width="22" height="10" aria-hidden="true">{}</svg> {}</span>'
 
 Point = Mapping[str, float]
 """Signal values by name, for the `span_s` seconds that end at the time `at`."""
@@ -129,6 +125,6 @@ def draw(title: str, unit: str, lines: Sequence[Series], axis: TimeAxis, min_y_m
     if not any(values.values()):
         parts.append(svg_text((_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2 - 4, "No reading in this time"))
     description = " ".join(_describe_series(stroke.name, line_values, unit) for stroke, line_values in values.items())
-    svg = format_html(_SVG, title=title, description=description, body=mark_safe("".join(parts)))
-    legend = format_html_join(" ", _LEGEND_ITEM, ((_path(stroke, "M1 5H21"), stroke.name) for stroke in runs))
+    svg = charts.render_svg(f"{title} against time", description, parts, HEIGHT, "ll-signal")
+    legend = charts.render_legend((_path(stroke, "M1 5H21"), stroke.name) for stroke in runs)
     return Chart(f"{title} ({unit})", svg, legend)

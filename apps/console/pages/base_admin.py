@@ -40,6 +40,13 @@ def related_table(model: type[Model], title: str, where: Q, limit: int | None = 
     return model_admin.build_table(title, rows[:limit], **options)
 
 
+def redirect_to(request: HttpRequest, target: Model | str, success_message: str = "") -> HttpResponse:
+    """Redirect to a row's page or to a URL, which then shows the message."""
+    if success_message:
+        messages.success(request, success_message)
+    return redirect(target if isinstance(target, str) else cells.object_url(target))
+
+
 def handle_action(
     request: HttpRequest, row: Model, form: ConsoleForm, action: Callable[..., object], **page: Any
 ) -> HttpResponse:
@@ -51,9 +58,7 @@ def handle_action(
 
     def act(form: ConsoleForm) -> HttpResponse:
         action(get_user(request), row, **form.cleaned_data)
-        if message:
-            messages.success(request, message)
-        return redirect(url or cells.object_url(row))
+        return redirect_to(request, url or row, message)
 
     return handle_form(request, form, act, crumbs=get_admin(type(row)).crumbs(row), **page)
 
@@ -68,6 +73,9 @@ class ConsoleAdmin(admin.ModelAdmin):
     """Shown for an empty list. It says what to do next."""
     watches: ClassVar[str]
     """The event types, separated by spaces, after which live pages of this model are rendered again."""
+    detail_watches: ClassVar[str | None] = None
+    """Those of a detail page, if they differ. `{pk}` stands for the row's primary key."""
+    deferred_fields: ClassVar[Sequence[str]] = ()
 
     def get_sections(self, user: User, row: Any) -> Iterable[Section]:
         raise NotImplementedError
@@ -82,8 +90,8 @@ class ConsoleAdmin(admin.ModelAdmin):
         """Attach data that the columns need, fetched for all the rows at once."""
 
     def get_rows(self) -> QuerySet:
-        rows: QuerySet = self.model._default_manager.all()
-        return rows
+        rows: QuerySet = self.model._default_manager.defer(*self.deferred_fields)
+        return rows.select_related(*self.list_select_related) if isinstance(self.list_select_related, list) else rows
 
     def get_queryset(self, request: HttpRequest) -> QuerySet:
         return self.get_rows()
@@ -92,7 +100,7 @@ class ConsoleAdmin(admin.ModelAdmin):
         return str(row)
 
     def get_watches(self, row: Any) -> str:
-        return self.watches
+        return self.watches if self.detail_watches is None else self.detail_watches.format(pk=row.pk)
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         # Django allows a lookup on any column, and `?result__contains=` would reveal what a page hides.
@@ -150,6 +158,8 @@ class ConsoleAdmin(admin.ModelAdmin):
         )
 
     def _render_cell(self, row: Model, name: str) -> object:
+        if name == "__str__":
+            return cells.link(row)
         if column := getattr(self, name, None):
             return column(row)
         field, value = row._meta.get_field(name), getattr(row, name)

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.console.components import cells
@@ -17,7 +15,7 @@ from apps.console.components.rendering import get_user
 from apps.console.entry_forms import summaries
 from apps.console.entry_forms.base import EntryForm, EntryFormConfig
 from apps.console.entry_forms.schema_fields import flatten_values
-from apps.console.pages.base_admin import ConsoleAdmin, handle_action
+from apps.console.pages.base_admin import ConsoleAdmin, handle_action, redirect_to
 from apps.console.pages.event_admin import history_table
 from apps.core.db.name_lookup import get_name_field
 from apps.core.rendering.sections import Banner, Button, Facts, Section
@@ -107,8 +105,7 @@ class EntryAdmin(EntryFormConfig, ConsoleAdmin):
     def _save(self, request: HttpRequest, row: Model | None, title: str, **page: Any) -> HttpResponse:
         def save(form: EntryForm) -> HttpResponse:
             saved = form.save()
-            messages.success(request, f"Saved the {self.opts.verbose_name} {saved}.")
-            return redirect(form.next or cells.object_url(saved))
+            return redirect_to(request, form.next or saved, f"Saved the {self.opts.verbose_name} {saved}.")
 
         return handle_form(request, self.entry_form(request, self, row), save, title=title, button="Save", **page)
 

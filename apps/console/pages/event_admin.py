@@ -90,6 +90,7 @@ class EventAdmin(ConsoleAdmin):
     search_help_text = "A whole name or id, or a kind such as job.failed"
     empty_message = "Every change of state and of policy appears here."
     watches = "*"
+    detail_watches = ""
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
         if not (term := search_term.strip()):
@@ -138,6 +139,3 @@ class EventAdmin(ConsoleAdmin):
         }
         yield Facts("Event", facts)
         yield Code("Data", cells.as_json(event.data))
-
-    def get_watches(self, event: Event) -> str:
-        return ""

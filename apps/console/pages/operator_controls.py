@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.console.components import cells
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import ConsoleAdmin
+from apps.console.pages.base_admin import ConsoleAdmin, redirect_to
 from apps.core.rendering.sections import Banner, Button
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host
@@ -57,8 +55,7 @@ def _confirm_view(
 
     def act(form: ReasonForm) -> HttpResponse:
         controls.apply(get_user(request), target, control, form.cleaned_data["reason"])
-        messages.success(request, f"Done: {controls.describe(target)} is {controls.get_mode(target)}.")
-        return redirect(crumbs[-1][1])
+        return redirect_to(request, crumbs[-1][1], f"Done: {controls.describe(target)} is {controls.get_mode(target)}.")
 
     verb, text = control.capitalize(), controls.EFFECTS[type(target)][control]
     if control != Control.RESUME:

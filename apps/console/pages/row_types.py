@@ -3,8 +3,9 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypedDict
 
+from apps.capacity.planner.peak_forecast import PeakOutlook
 from apps.core.models import Token
-from apps.fleet.models import Group
+from apps.fleet.models import Group, Limit, Peak
 from apps.identities.models import Identity, StoredSession
 from apps.incidents.models import Incident
 from apps.jobs.models import Job
@@ -39,6 +40,15 @@ class _Job(TypedDict):
     wait_reason: WaitingFor | None
 
 
+class _Limit(TypedDict):
+    causes: list[str] | None
+    is_left: bool
+
+
+class _Peak(TypedDict):
+    forecast: PeakOutlook | None
+
+
 class _Profile(TypedDict):
     in_force: list[ProfileApproval]
 
@@ -58,6 +68,8 @@ GroupRow = WithAnnotations[Group, _Group]
 IdentityRow = WithAnnotations[Identity, _Identity]
 IncidentRow = WithAnnotations[Incident, _Incident]
 JobRow = WithAnnotations[Job, _Job]
+LimitRow = WithAnnotations[Limit, _Limit]
+PeakRow = WithAnnotations[Peak, _Peak]
 ProfileRow = WithAnnotations[Profile, _Profile]
 RouteRow = WithAnnotations[Route, _Route]
 TokenRow = WithAnnotations[Token, _Token]

@@ -65,9 +65,13 @@ def _name_option_in_fault(fault: ErrorDetail, options: dict[str, Any]) -> ErrorD
     return ErrorDetail(("--" + fault.field.replace("_", "-"),), fault.message)
 
 
+def add_actor_option(subcommand: CommandParser) -> None:
+    subcommand.add_argument("--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user")
+
+
 def add_subcommand(actions: "argparse._SubParsersAction[CommandParser]", name: str, summary: str) -> CommandParser:
     action = actions.add_parser(name, help=summary, description=summary)
-    action.add_argument("--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user")
+    add_actor_option(action)
     action.add_argument("--json", action="store_true", help="print it as JSON")
     return action
 

@@ -1,14 +1,14 @@
 """The pages of stored limits, and the form that lowers a class's limits."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.contrib.auth.models import User
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
+from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 
 from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
@@ -16,23 +16,15 @@ from apps.capacity.limits.services import LimitSettings
 from apps.capacity.models import LimitRequest, Staleness
 from apps.capacity.reports.sections import build_stale_banner, describe_limit, format_percent
 from apps.console.components import cells
-from apps.console.components.changelist import condition_filter, name_filter
+from apps.console.components.changelist import CLASS_FILTER, condition_filter, name_filter
 from apps.console.components.forms import ConsoleForm, handle_form, reason_field
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import ConsoleAdmin, get_admin
+from apps.console.pages.base_admin import ConsoleAdmin, get_admin, redirect_to
+from apps.console.pages.row_types import LimitRow
 from apps.core.rendering.sections import NOTHING, Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.fleet.models import Limit, LimitBasis, MarginAction
 from apps.policies.models import ClassRelease, Region, Release, ReleaseState, WorkloadClass
-
-if TYPE_CHECKING:
-    from django_stubs_ext import WithAnnotations
-
-    class _LimitAnnotations(TypedDict):
-        causes: list[str] | None
-        is_left: bool
-
-    LimitRow = WithAnnotations[Limit, _LimitAnnotations]
 
 _RELEASE_LEFT = ClassRelease.objects.filter(
     **{name: OuterRef(name) for name in ("workload_class", "region", "release")},
@@ -66,7 +58,7 @@ def _get_request(limit: Limit) -> LimitRequest | None:
     return getattr(limit, "request", None)
 
 
-def refresh_staleness(limit: "LimitRow") -> list[Banner]:
+def refresh_staleness(limit: LimitRow) -> list[Banner]:
     """Update the instance's basis, since the stored one lags by seconds, and return a banner if it is stale."""
     if limit.ended_at or limit.is_left or not (limit_request := _get_request(limit)):
         return []
@@ -90,8 +82,7 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
     def act(form: LowerLimitForm) -> HttpResponse:
         lowered = limit_services.lower_limits(get_user(request), workload_class, **form.cleaned_data)
         descriptions = dict.fromkeys(map(describe_limit, lowered))
-        messages.success(request, f"Lowered to {'; '.join(descriptions)}.")
-        return redirect(cells.object_url(workload_class))
+        return redirect_to(request, workload_class, f"Lowered to {'; '.join(descriptions)}.")
 
     in_force = limit_services.get_limits_in_force().filter(workload_class=workload_class).order_by("id")
     described = "; ".join(map(describe_limit, in_force))
@@ -109,8 +100,6 @@ def lower_limit_view(request: HttpRequest, workload_class: WorkloadClass) -> Htt
 class CapacityAdmin(ConsoleAdmin):
     """The base of the pages of measurements, limit requests and limits, which all begin with measuring a class."""
 
-    ordering = ["-id"]
-
     def get_list_buttons(self, user: User) -> Iterator[Button]:
         yield Button("Choose a class to measure", cells.url(WorkloadClass))
 
@@ -119,14 +108,14 @@ class LimitAdmin(CapacityAdmin):
     list_display = ["limit", "status", "workload_class", "hosts", "release", "approved"]
     list_filter = [
         condition_filter("state", {"in_force": Q(ended_at=None), "stale": STALE, "ended": Q(ended_at__isnull=False)}),
-        name_filter("class", WorkloadClass, "workload_class"),
+        CLASS_FILTER,
         name_filter("region", Region),
         name_filter("release", Release),
     ]
     empty_message = "No limit has been approved, so each host's provisional one applies. Measure a class on its page."
     watches = "limit_request measurement class"
 
-    def get_rows(self) -> QuerySet["LimitRow"]:
+    def get_rows(self) -> QuerySet[LimitRow]:
         staleness = Staleness.objects.filter(measurement=OuterRef("request__measurement"))
         rows = Limit.objects.select_related("workload_class", "region", "release", "request__decided_by")
         return rows.annotate(causes=Subquery(staleness.values("causes")), is_left=Exists(_RELEASE_LEFT))
@@ -135,7 +124,7 @@ class LimitAdmin(CapacityAdmin):
         return cells.link(limit, describe_limit(limit))
 
     @admin.display(description="Basis")
-    def status(self, limit: "LimitRow") -> str:
+    def status(self, limit: LimitRow) -> str:
         if limit.ended_at:
             return cells.label("Ended")
         if limit.is_left:
@@ -151,7 +140,7 @@ class LimitAdmin(CapacityAdmin):
     def approved(self, limit: Limit) -> str:
         return render_decider(_get_request(limit))
 
-    def get_sections(self, user: User, limit: "LimitRow") -> Iterator[Section]:
+    def get_sections(self, user: User, limit: LimitRow) -> Iterator[Section]:
         yield from refresh_staleness(limit)
         limit_request = _get_request(limit)
         recommended = limit_request.measurement.evidence.recommendation if limit_request else None
@@ -162,7 +151,7 @@ class LimitAdmin(CapacityAdmin):
             "Class": cells.link(limit.workload_class),
             "Region and shape": self.hosts(limit),
             "Release": cells.link(limit.release),
-            **build_limit_facts(vars(limit)),
+            **build_limit_facts(model_to_dict(limit)),
             "Share of a host, beside other classes": f"1/{limit.carried} for each job" if limit.carried else NOTHING,
             "Approved": self.approved(limit),
             "Request": cells.link(limit_request),

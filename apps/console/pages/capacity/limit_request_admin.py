@@ -5,11 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity import conditions
@@ -27,7 +25,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import POST_ONLY, get_admin
+from apps.console.pages.base_admin import POST_ONLY, get_admin, handle_action, redirect_to
 from apps.console.pages.capacity.limit_admin import CapacityAdmin, build_limit_facts, render_decider
 from apps.core import approval_requests
 from apps.core.approval_requests import RequestState
@@ -62,7 +60,7 @@ def request_limit_view(request: HttpRequest, measurement: Measurement) -> HttpRe
     def act(form: LimitRequestForm) -> HttpResponse:
         reason = form.cleaned_data.pop("reason")
         created = limit_services.request_limit(user, measurement, LimitSettings(**form.cleaned_data), reason)
-        return redirect(cells.object_url(created))
+        return redirect_to(request, created)
 
     recommended, in_force = measurement.evidence.recommendation, limit_services.get_settings_in_force(measurement)
     assert recommended is not None
@@ -99,23 +97,20 @@ def _build_change_table(limit_request: LimitRequest, old: Mapping[str, Any], new
 
 
 class LimitRequestAdmin(CapacityAdmin):
-    list_display = ["number", "status", "for_class", "change", "asked", "decided"]
+    list_display = ["number", "state", "for_class", "change", "asked", "decided"]
     list_filter = [state_filter(RequestState), name_filter("class", WorkloadClass, "measurement__workload_class")]
     empty_message = (
         "A limit rises only when someone approves a request. Make one on the page of a conclusive measurement."
     )
     watches = "limit_request"
-
-    def get_rows(self) -> QuerySet[LimitRequest]:
-        rows = LimitRequest.objects.select_related("measurement__workload_class", "requested_by", "decided_by")
-        return rows.defer("measurement__document")
+    list_select_related = ["measurement__workload_class", "requested_by", "decided_by"]
+    deferred_fields = ["measurement__document"]
 
     @admin.display(description="Request")
     def number(self, limit_request: LimitRequest) -> str:
         return cells.link(limit_request)
 
-    @admin.display(description="State")
-    def status(self, limit_request: LimitRequest) -> str:
+    def state(self, limit_request: LimitRequest) -> str:
         return cells.state(RequestState(limit_request.state))
 
     @admin.display(description="Class")
@@ -148,7 +143,7 @@ class LimitRequestAdmin(CapacityAdmin):
         if limit_request.is_own_approval:
             yield Banner("An own approval", f"{limit_request.decided_by} asked for this, and was the only approver.")
         facts: dict[str, object] = {
-            "State": self.status(limit_request),
+            "State": self.state(limit_request),
             "Class": self.for_class(limit_request),
             "Evidence": cells.with_note(cells.link(measurement), "quick" if measurement.quick else "full"),
             "Asked": self.asked(limit_request),
@@ -193,11 +188,6 @@ class LimitRequestAdmin(CapacityAdmin):
         if request.method != "POST" and limit_services.is_overtaken(limit_request):
             raise Conflict(OVERTAKEN_MESSAGE)
 
-        def act(form: CommentForm) -> HttpResponse:
-            limit_services.approve(user, limit_request, **form.cleaned_data)
-            messages.success(request, "Approved. The limit is in force.")
-            return redirect(cells.object_url(limit_request))
-
         old, new = map(describe_limit_json, _get_old_and_new_limits(limit_request))
         note = ""
         if user == limit_request.requested_by:
@@ -206,21 +196,16 @@ class LimitRequestAdmin(CapacityAdmin):
         title = f"Approve this limit for the class {limit_request.measurement.workload_class}?"
         text = f"Old limit: {old}.\nNew limit: {new}. It takes effect at once."
         notice = Banner(title, text, Colour.WARNING if note else Colour.INFO, note.strip())
-        form, crumbs = CommentForm(request), self.crumbs(limit_request)
-        return handle_form(request, form, act, title="Approve", crumbs=crumbs, notice=notice)
+        page = {"title": "Approve", "notice": notice, "success_message": "Approved. The limit is in force."}
+        return handle_action(request, limit_request, CommentForm(request), limit_services.approve, **page)
 
     def reject(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
         limit_services.require_can_decide(get_user(request), limit_request.measurement.workload_class)
         approval_requests.require_pending(limit_request)
-
-        def act(form: CommentForm) -> HttpResponse:
-            limit_services.reject(get_user(request), limit_request, **form.cleaned_data)
-            return redirect(cells.object_url(limit_request))
-
         notice = Banner("Reject this request?", "The limit in force stays as it is.", Colour.WARNING)
-        form, crumbs = CommentForm(request), self.crumbs(limit_request)
-        return handle_form(request, form, act, title="Reject", crumbs=crumbs, notice=notice)
+        form = CommentForm(request)
+        return handle_action(request, limit_request, form, limit_services.reject, title="Reject", notice=notice)
 
     def withdraw(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
         limit_services.withdraw(get_user(request), limit_request)
-        return redirect(cells.object_url(limit_request))
+        return redirect_to(request, limit_request)

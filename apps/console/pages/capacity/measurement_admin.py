@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from django import forms
-from django.contrib import admin
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, JsonResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity import conditions
@@ -21,10 +18,10 @@ from apps.capacity.reports.html_export import render_measurement_html
 from apps.capacity.reports.sections import build_details, build_findings, build_outcome, build_steps
 from apps.capacity.schemas import serialize_measurement
 from apps.console.components import cells
-from apps.console.components.changelist import name_filter, state_filter
-from apps.console.components.forms import ConsoleForm, render_form
+from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
+from apps.console.components.forms import ConsoleForm, name_choice_field, render_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, get_admin
+from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, get_admin, redirect_to
 from apps.console.pages.capacity import limit_request_admin
 from apps.console.pages.capacity.limit_admin import CapacityAdmin
 from apps.core.approval_requests import RequestState
@@ -40,15 +37,10 @@ class MeasureForm(ConsoleForm):
         choices=[("full", "Full"), ("quick", "Quick: 2 minutes at most")],
         help_text="A quick one has short steps and a short soak, and says what it left out.",
     )
-    host = forms.ModelChoiceField(
-        Host.objects.exclude(mode=Mode.RETIRED).order_by("name"),
-        required=False,
-        to_field_name="name",
-        empty_label="The one whose absence costs least",
+    host = name_choice_field(
+        Host.objects.exclude(mode=Mode.RETIRED).order_by("name"), "The one whose absence costs least"
     )
-    release = forms.ModelChoiceField(
-        Release.objects.order_by("-id"), required=False, to_field_name="name", empty_label="The class's active one"
-    )
+    release = name_choice_field(Release.objects.order_by("-id"), "The class's active one")
 
     def __init__(self, request: HttpRequest, workload_class: WorkloadClass) -> None:
         super().__init__(request, initial=request.GET.dict())
@@ -101,7 +93,7 @@ def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpRes
             notice = form.build_notice(proposal)
             if request.POST.get("shown") == form.shown:
                 measurement = measurement_services.start(user, form.build_request(proposal.host), confirmed=True)
-                return redirect(cells.object_url(measurement))
+                return redirect_to(request, measurement)
     except Refusal as refusal:
         if form.is_bound:
             form.add_refusal(refusal)
@@ -115,26 +107,20 @@ def measure_view(request: HttpRequest, workload_class: WorkloadClass) -> HttpRes
 
 
 class MeasurementAdmin(CapacityAdmin):
-    list_display = ["number", "status", "workload_class", "recommends", "kind", "host", "release", "asked"]
+    list_display = ["__str__", "state", "workload_class", "recommends", "kind", "host", "release", "asked"]
     list_filter = [
         state_filter(MeasurementState),
-        name_filter("class", WorkloadClass, "workload_class"),
+        CLASS_FILTER,
         name_filter("host", Host),
         name_filter("release", Release),
     ]
     empty_message = "A measurement finds how many jobs of a class a host can run at once. Start one on a class's page."
     watches = "measurement"
+    detail_watches = "measurement:{pk} limit_request class profile route isolation_policy release"
+    list_select_related = ["workload_class", "region", "release", "host", "requested_by"]
+    deferred_fields = ["document"]
 
-    def get_rows(self) -> QuerySet[Measurement]:
-        rows = Measurement.objects.select_related("workload_class", "region", "release", "host", "requested_by")
-        return rows.defer("document")
-
-    @admin.display(description="Measurement")
-    def number(self, measurement: Measurement) -> str:
-        return cells.link(measurement)
-
-    @admin.display(description="State")
-    def status(self, measurement: Measurement) -> str:
+    def state(self, measurement: Measurement) -> str:
         return cells.state(MeasurementState(measurement.state))
 
     def recommends(self, measurement: Measurement) -> str:
@@ -146,13 +132,10 @@ class MeasurementAdmin(CapacityAdmin):
     def asked(self, measurement: Measurement) -> str:
         return cells.with_note(cells.link(measurement.requested_by), cells.timestamp(measurement.created_at))
 
-    def get_watches(self, measurement: Measurement) -> str:
-        return f"measurement:{measurement.pk} limit_request class profile route isolation_policy release"
-
     def get_sections(self, user: User, measurement: Measurement) -> Iterator[Section]:
         yield from build_outcome(measurement)
         facts: dict[str, object] = {
-            "State": cells.with_note(self.status(measurement), self.kind(measurement)),
+            "State": cells.with_note(self.state(measurement), self.kind(measurement)),
             "Class": cells.link(measurement.workload_class),
             "Host": cells.link(measurement.host),
             "Asked": self.asked(measurement),
@@ -193,7 +176,7 @@ class MeasurementAdmin(CapacityAdmin):
 
     def cancel(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
         measurement_services.cancel(get_user(request), measurement)
-        return redirect(cells.object_url(measurement))
+        return redirect_to(request, measurement)
 
     def download_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
         headers = {"Content-Disposition": f'attachment; filename="measurement-{measurement.pk}.json"'}

@@ -1,41 +1,29 @@
 """The planner's pages: a capacity plan, the hosts that are needed now, and scheduled peaks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypedDict, TypeVar
+from typing import TypeVar
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity.planner import autoscaling, host_removal, peaks, plans
 from apps.capacity.planner.arithmetic import CapacityPlan, format_number, format_roughly
-from apps.capacity.planner.peak_forecast import PeakOutlook
 from apps.console.components import cells
-from apps.console.components.changelist import name_filter
-from apps.console.components.forms import ReasonForm, handle_form
-from apps.console.components.rendering import get_user, render
+from apps.console.components.changelist import CLASS_FILTER, name_filter
+from apps.console.components.forms import ReasonForm, handle_form, render_form
+from apps.console.components.rendering import get_user
 from apps.console.pages import event_admin
-from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, handle_action, redirect_to
 from apps.console.pages.capacity.planner_forms import PeakForm, PlanForm, QueryForm, ScalingForm
-from apps.core.errors import Refusal
-from apps.core.models import Event
+from apps.console.pages.row_types import PeakRow
 from apps.core.rendering.formats import pluralize
 from apps.core.rendering.sections import Banner, Button, Facts, Highlight, Row, Section, Table
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Host, Peak
 from apps.policies import permissions
-from apps.policies.models import Region, WorkloadClass
-
-if TYPE_CHECKING:
-    from django_stubs_ext import WithAnnotations
-
-    class _PeakAnnotations(TypedDict):
-        forecast: PeakOutlook | None
-
-    PeakRow = WithAnnotations[Peak, _PeakAnnotations]
+from apps.policies.models import Region
 
 _VERDICTS = {
     "short": Highlight("Will not hold", Colour.DANGER),
@@ -57,14 +45,10 @@ def _format_seconds(seconds: float) -> str:
 def _render_query_page(
     request: HttpRequest, form: QueryFormT, build_sections: Callable[[QueryFormT], Iterable[Section]], title: str
 ) -> HttpResponse:
-    status, sections = 400 if form.is_bound else 200, []
-    if form.is_valid():
-        try:
-            status, sections = 200, list(build_sections(form))
-        except Refusal as refusal:
-            form.add_refusal(refusal)
-            status = refusal.status
-    return render(request, "planning", title, status=status, form=form, sections=sections)
+    def show_result(form: QueryFormT) -> HttpResponse:
+        return render_form(request, form, title=title, sections=list(build_sections(form)))
+
+    return handle_form(request, form, show_result, title=title)
 
 
 def _build_plan_facts(plan: CapacityPlan) -> Iterator[tuple[str, object]]:
@@ -144,28 +128,23 @@ def _build_scaling_sections(form: ScalingForm) -> Iterator[Section]:
 
 
 class PeakAdmin(ConsoleAdmin):
-    list_display = ["peak", "workload_class", "region", "expected", "warm_from", "starts_at", "ends_at", "outlook"]
-    list_filter = [name_filter("class", WorkloadClass, "workload_class"), name_filter("region", Region)]
+    list_display = ["__str__", "workload_class", "region", "expected", "warm_from", "starts_at", "ends_at", "outlook"]
+    list_filter = [CLASS_FILTER, name_filter("region", Region)]
     ordering = ["starts_at", "id"]
     empty_message = "Schedule a peak, and hosts have the class's groups warm before it starts."
     watches = "peak host class route"
+    list_select_related = ["workload_class", "region"]
 
-    def get_rows(self) -> QuerySet[Peak]:
-        return Peak.objects.select_related("workload_class", "region")
-
-    def prepare_rows(self, rows: Sequence["PeakRow"]) -> None:
+    def prepare_rows(self, rows: Sequence[PeakRow]) -> None:
         outlooks = peaks.forecast_peaks(rows)
         for row in rows:
             row.forecast = outlooks.get(row.pk)
-
-    def peak(self, row: Peak) -> str:
-        return cells.link(row)
 
     @admin.display(description="Rate")
     def expected(self, row: Peak) -> str:
         return _format_rate(row.rate)
 
-    def outlook(self, row: "PeakRow") -> str:
+    def outlook(self, row: PeakRow) -> str:
         return _VERDICTS[row.forecast.verdict] if row.forecast else cells.label("Ended")
 
     def get_sections(self, user: User, row: Peak) -> Iterator[Section]:
@@ -183,8 +162,7 @@ class PeakAdmin(ConsoleAdmin):
             "Ends": cells.timestamp(row.ends_at),
         }
         yield Facts("Peak", facts)
-        logged = Event.objects.filter(subject=row.pk, kind__startswith="peak.").order_by("-id")
-        yield event_admin.events_table("History", logged, row.pk, without=["subject"])
+        yield event_admin.history_table("peak", row.pk, "History")
 
     def get_buttons(self, user: User, row: Peak) -> Iterator[Button]:
         query: dict[str, object] = {"class": row.workload_class, "region": row.region, "peak_rate": row.rate}
@@ -216,19 +194,14 @@ class PeakAdmin(ConsoleAdmin):
 
         def act(form: PeakForm) -> HttpResponse:
             peak = peaks.schedule(get_user(request), form.build_request(peaks.PeakRequest), form.cleaned_data["reason"])
-            return redirect(cells.object_url(peak))
+            return redirect_to(request, peak)
 
         form = PeakForm(request)
         return handle_form(request, form, act, title="Schedule a peak", button="Schedule", crumbs=self.crumbs())
 
     def _delete(self, request: HttpRequest, row: Peak) -> HttpResponse:
         peaks.require_can_schedule(get_user(request), row.workload_class)
-
-        def act(form: ReasonForm) -> HttpResponse:
-            peaks.delete(get_user(request), row, form.cleaned_data["reason"])
-            messages.success(request, f"{row} has been deleted.")
-            return redirect(cells.url(Peak))
-
         text = f"Hosts will keep no groups warm for {_format_rate(row.rate)} of {row.workload_class}."
-        notice, form = Banner(f"Delete {row}?", text, Colour.WARNING), ReasonForm(request)
-        return handle_form(request, form, act, title="Delete", crumbs=self.crumbs(row), notice=notice)
+        notice = Banner(f"Delete {row}?", text, Colour.WARNING)
+        done = {"success_message": f"{row} has been deleted.", "success_url": cells.url(Peak)}
+        return handle_action(request, row, ReasonForm(request), peaks.delete, title="Delete", notice=notice, **done)

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from django import forms
+from django.db.models import Model
 from django.http import HttpRequest
 from pydantic import BaseModel
 
 from apps.capacity.planner import autoscaling, peaks
 from apps.console.components.forms import ConsoleForm, reason_field
 from apps.console.components.rendering import get_user
+from apps.console.entry_forms.schema_fields import get_name_choices
 from apps.jobspec.validation import validate_model
 from apps.policies.models import Region, WorkloadClass
 
@@ -28,13 +30,9 @@ def _datetime_field(label: str) -> forms.DateTimeField:
     return forms.DateTimeField(label=label, widget=forms.DateTimeInput({"type": "datetime-local"}))
 
 
-def _choice_field(label: str, names: list[str], blank: str = "", help_text: str = "") -> forms.ChoiceField:
-    choices = [*([("", blank)] if blank else []), *((name, name) for name in names)]
+def _name_field(label: str, model: type[Model], blank: str = "", help_text: str = "") -> forms.ChoiceField:
+    choices = [*([("", blank)] if blank else []), *get_name_choices(model)]
     return forms.ChoiceField(label=label, choices=choices, required=not blank, help_text=help_text)
-
-
-def _get_region_names() -> list[str]:
-    return list(Region.objects.order_by("name").values_list("name", flat=True))
 
 
 class _StagesField(forms.CharField):
@@ -51,6 +49,8 @@ class _PlannerForm(ConsoleForm):
 
 class QueryForm(_PlannerForm):
     """A form that changes nothing. It is submitted with GET, so that its result has a URL."""
+
+    page_template = "planning"
 
     def __init__(self, request: HttpRequest, defaults: dict[str, Any] | None = None) -> None:
         super().__init__(request)
@@ -85,10 +85,9 @@ class PlanForm(QueryForm):
 
     def __init__(self, request: HttpRequest) -> None:
         super().__init__(request)
-        classes = list(WorkloadClass.objects.order_by("name").values_list("name", flat=True))
         hint = "Its approved evidence and its fleet fill in what you leave empty."
-        self.fields["class"] = _choice_field("Class", classes, "None: typed figures only", hint)
-        self.fields["region"] = _choice_field("Region", _get_region_names(), "The class's first")
+        self.fields["class"] = _name_field("Class", WorkloadClass, "None: typed figures only", hint)
+        self.fields["region"] = _name_field("Region", Region, "The class's first")
 
     def fieldsets(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
         for heading, names in self._FIELDSETS.items():
@@ -103,10 +102,10 @@ class ScalingForm(QueryForm):
     max_hosts = _integer_field("Maximum of hosts", "Empty: none.")
 
     def __init__(self, request: HttpRequest) -> None:
-        regions = _get_region_names()
+        regions = dict(get_name_choices(Region))
         defaults = {"region": next(iter(regions), ""), "reserve": autoscaling.DEFAULT_RESERVE, "min_hosts": 1}
         super().__init__(request, defaults)
-        self.fields = {"region": _choice_field("Region", regions)} | self.fields
+        self.fields = {"region": forms.ChoiceField(label="Region", choices=regions)} | self.fields
 
 
 class PeakForm(_PlannerForm):
@@ -124,5 +123,5 @@ class PeakForm(_PlannerForm):
         choices = [(row.name, row.name) for row in classes if peaks.can_schedule(get_user(request), row)]
         # A CharField, so that the service rejects another user's class and gives its reason.
         workload_class = forms.CharField(label="Class", widget=forms.Select(choices=choices))
-        region = _choice_field("Region", _get_region_names(), "The class's first")
+        region = _name_field("Region", Region, "The class's first")
         self.fields = {"class": workload_class, "region": region} | self.fields

@@ -61,9 +61,8 @@ class HostAdmin(ConsoleAdmin):
     ordering = ["name"]
     empty_message = "No host has joined yet. Start one with: loadline worker --host NAME"
     watches = "host group job lease class measurement incident"
-
-    def get_rows(self) -> QuerySet[Host]:
-        return Host.objects.select_related("region", "dedicated_to")
+    detail_watches = f"{watches} {signal_sections.WATCHES}"
+    list_select_related = ["region", "dedicated_to"]
 
     def prepare_rows(self, hosts: Sequence[HostRow]) -> None:
         for host, usage in zip(hosts, host_limits.load_usage(hosts), strict=True):
@@ -75,9 +74,6 @@ class HostAdmin(ConsoleAdmin):
     def get_buttons(self, user: User, host: Host) -> Iterator[Button]:
         yield from operator_controls.get_buttons(user, host)
         yield from signal_sections.incident_buttons(user, host)
-
-    def get_watches(self, host: Host) -> str:
-        return f"{self.watches} {signal_sections.WATCHES}"
 
     def state(self, host: HostRow) -> str:
         return cells.stacked(cells.label(*condition) for condition in host.usage.conditions)
@@ -224,9 +220,7 @@ class LeaseAdmin(ConsoleAdmin):
     ]
     empty_message = "Each attempt at a job holds a lease on its slot. Submit a job to see one."
     watches = "job lease"
-
-    def get_rows(self) -> QuerySet[Lease]:
-        return Lease.objects.select_related("attempt", "group__host", "identity")
+    list_select_related = ["attempt", "group__host", "identity"]
 
     def state(self, lease: Lease) -> str:
         if lease.ended_at is None:

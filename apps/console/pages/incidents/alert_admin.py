@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 from django.utils import timezone
 
 from apps.console.components import cells, signal_charts
@@ -91,16 +90,12 @@ def _build_charts(alert: Alert) -> Charts:
 
 
 class AlertAdmin(ConsoleAdmin):
-    list_display = ["alert", "state", "what", "where", "incident", "raised_at", "cleared_at"]
+    list_display = ["__str__", "state", "what", "where", "incident", "raised_at", "cleared_at"]
     list_filter = [state_filter(AlertState), enum_filter("kind", AlertKind), CLASS_FILTER, name_filter("host", Host)]
     empty_message = "There has been no alert. Loadline raises one when a trend leads towards trouble."
     watches = "alert incident"
-
-    def get_rows(self) -> QuerySet[Alert]:
-        return Alert.objects.select_related("host", "group", "workload_class").defer("workload_class__representative")
-
-    def alert(self, alert: Alert) -> str:
-        return cells.link(alert)
+    list_select_related = ["host", "group", "workload_class"]
+    deferred_fields = ["workload_class__representative"]
 
     def state(self, alert: Alert) -> str:
         return cells.state(AlertState(alert.state))

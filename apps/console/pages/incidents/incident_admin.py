@@ -93,7 +93,7 @@ def _markdown_view(request: HttpRequest, incident: Incident) -> HttpResponse:
 
 
 class IncidentAdmin(ConsoleAdmin):
-    list_display = ["incident", "state", "cause", "where", "effect", "opened_at", "lasted"]
+    list_display = ["__str__", "state", "cause", "where", "effect", "opened_at", "lasted"]
     list_filter = [
         choice_filter(
             "state",
@@ -113,9 +113,6 @@ class IncidentAdmin(ConsoleAdmin):
         level = Subquery(Restraint.objects.filter(pk=OuterRef("pk")).values("level"))
         rows = Incident.objects.select_related("host__region", "workload_class", "opened_by", "authorised_by")
         return rows.defer("history", "workload_class__representative").annotate(restraint_level=level)
-
-    def incident(self, incident: Incident) -> str:
-        return cells.link(incident)
 
     def state(self, incident: Incident) -> str:
         return cells.state(IncidentState(incident.state))

@@ -7,13 +7,12 @@ from dataclasses import replace
 from django import forms
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.utils import timezone
 
 from apps.console.components import cells
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import get_admin, handle_action
+from apps.console.pages.base_admin import get_admin, handle_action, redirect_to
 from apps.console.pages.operator_controls import describe_load
 from apps.core.approval_requests import MAX_COMMENT_LENGTH
 from apps.core.rendering.sections import Banner, Button, Row, Table
@@ -105,7 +104,7 @@ def open_view(request: HttpRequest) -> HttpResponse:
     permissions.require(controls.can_control(user, scope), f"You may not open one on {name}.")
 
     def act(form: _TextForm) -> HttpResponse:
-        return redirect(cells.object_url(incident_services.declare(user, scope, form.cleaned_data["reason"])))
+        return redirect_to(request, incident_services.declare(user, scope, form.cleaned_data["reason"]))
 
     effects = "\n".join(_describe_containment(scope))
     notice = Banner(f"Open an incident on {name}?", effects, Colour.WARNING, describe_load(scope))

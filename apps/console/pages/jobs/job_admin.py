@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import cast
 from uuid import UUID
 
 from django import forms
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity.models import Measurement
@@ -16,7 +16,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin, redirect_to
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.jobs import explanations, job_sections, try_job
 from apps.console.pages.row_types import JobRow
@@ -29,7 +29,7 @@ from apps.jobs import permissions as job_permissions
 from apps.jobs.admission import manual_retry
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import Job, JobState
+from apps.jobs.models import Job, JobQuerySet, JobState
 from apps.jobs.queue import wait_reasons
 
 _LIST_FIELDS = (
@@ -68,13 +68,11 @@ class JobAdmin(ConsoleAdmin):
     empty_message = "No job yet. Choose Try a job, or run: loadline submit https://example.com -o page.png"
     watches = "job host class route response"
     """Any of these events can change why a job waits."""
-
-    def get_rows(self) -> QuerySet[Job]:
-        jobs = Job.objects.select_related("workload_class", "identity", "submitter")
-        return jobs.defer("result", "warnings", "workload_class__representative")
+    list_select_related = ["workload_class", "identity", "submitter"]
+    deferred_fields = ["result", "warnings", "workload_class__representative"]
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
-        queryset = queryset.filter(trial_host=None).only(*_LIST_FIELDS)
+        queryset = cast(JobQuerySet, queryset).without_trials().only(*_LIST_FIELDS)
         term = search_term.strip().lower()
         if re.fullmatch("[0-9a-f]{1,32}", digits := term.replace("-", "")):
             # A range can use the primary key's index, and LIKE cannot.
@@ -171,7 +169,7 @@ class JobAdmin(ConsoleAdmin):
 
     def cancel(self, request: HttpRequest, job: Job) -> HttpResponse:
         job_transitions.cancel(get_user(request), job)
-        return redirect(cells.object_url(job))
+        return redirect_to(request, job)
 
     def retry(self, request: HttpRequest, job: Job) -> HttpResponse:
         manual_retry.require_permission(get_user(request), job)
@@ -180,7 +178,7 @@ class JobAdmin(ConsoleAdmin):
 
         def retry(form: ReasonForm) -> HttpResponse:
             done = manual_retry.retry(get_user(request), job.pk, **form.cleaned_data)
-            return redirect(cells.url(Job, "change", done.job_id))
+            return redirect_to(request, cells.url(Job, "change", done.job_id))
 
         risk = manual_retry.get_confirmation_warning(job)
         what = f"A new job gets the same input, in the name of {job.submitter}, under today's policy."

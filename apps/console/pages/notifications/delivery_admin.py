@@ -6,16 +6,15 @@ from datetime import datetime
 from django import forms
 from django.contrib import messages
 from django.contrib.auth.models import User
-from django.db.models import Count, Max, Min, Q, QuerySet
+from django.db.models import Count, Max, Min, Q
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.console.components import cells
 from apps.console.components.changelist import choice_filter, name_filter, state_filter
-from apps.console.components.forms import ConsoleForm, handle_form
+from apps.console.components.forms import ConsoleForm, handle_form, name_choice_field
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin
+from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin, redirect_to
 from apps.console.pages.entry_admin import CollapsedSection
 from apps.core.rendering.formats import pluralize
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
@@ -77,12 +76,7 @@ def _failing_table() -> Table:
 
 
 class _ResendForm(ConsoleForm):
-    subscription = forms.ModelChoiceField(
-        Subscription.objects.order_by("name"),
-        to_field_name="name",
-        required=False,
-        empty_label="Any, and jobs' own webhooks",
-    )
+    subscription = name_choice_field(Subscription.objects.order_by("name"), "Any, and jobs' own webhooks")
     reason = forms.ChoiceField(label="Given up because", choices=[("", "Any reason"), *Reason.choices], required=False)
 
 
@@ -98,9 +92,8 @@ class DeliveryAdmin(ConsoleAdmin):
     search_help_text = "The start of a kind of event, or of a subject"
     empty_message = "Nothing has been sent lately. An admin can add a subscription, and a job can name its own webhook."
     watches = "delivery subscription clock"
-
-    def get_rows(self) -> QuerySet[Delivery]:
-        return Delivery.objects.select_related("receiver__subscription").defer("payload")
+    list_select_related = ["receiver__subscription"]
+    deferred_fields = ["payload"]
 
     def delivery(self, delivery: Delivery) -> str:
         return cells.link(delivery, delivery.pk)
@@ -170,8 +163,7 @@ class DeliveryAdmin(ConsoleAdmin):
 
     def resend(self, request: HttpRequest, delivery: Delivery) -> HttpResponse:
         deliveries.resend(get_user(request), delivery.pk)
-        messages.success(request, "It is queued again, with the same id.")
-        return redirect(cells.object_url(delivery))
+        return redirect_to(request, delivery, "It is queued again, with the same id.")
 
     def resend_all(self, request: HttpRequest) -> HttpResponse:
         user = get_user(request)
@@ -183,7 +175,7 @@ class DeliveryAdmin(ConsoleAdmin):
             rest = f" Left, as the backlog is full or their subscription is disabled: {left:,}." if left else ""
             level = messages.WARNING if left else messages.SUCCESS
             messages.add_message(request, level, f"Queued again: {resent:,}.{rest}")
-            return redirect(back)
+            return redirect_to(request, back)
 
         effect = (
             "Each keeps its id, so a receiver that has had one can tell. The oldest go first, as far as there is room."

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Q
 from django.forms import BooleanField
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration.entries.registry import ENTRY_KINDS
@@ -17,10 +15,11 @@ from apps.console.components.changelist import enum_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Code
-from apps.console.pages.base_admin import POST_ONLY, handle_action, related_table
+from apps.console.pages.base_admin import POST_ONLY, handle_action, redirect_to, related_table
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.notifications.delivery_admin import given_up_table
 from apps.console.pages.notifications.subscription_forms import SubscriptionForm
+from apps.core.rendering.formats import format_utc
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.notifications import deliveries, subscription_health
@@ -58,6 +57,7 @@ class SubscriptionAdmin(EntryAdmin):
         "Nobody is told of alerts or incidents yet. An admin can add a webhook, a Slack channel or an address."
     )
     watches = "subscription"
+    detail_watches = f"{watches} delivery clock"
 
     def state(self, subscription: Subscription) -> str:
         if subscription_health.find_failure(subscription):
@@ -110,9 +110,6 @@ class SubscriptionAdmin(EntryAdmin):
         yield table
         yield self.get_history(subscription)
 
-    def get_watches(self, subscription: Subscription) -> str:
-        return f"{self.watches} delivery clock"
-
     def get_buttons(self, user: User, subscription: Subscription) -> Iterator[Button]:
         if permissions.can_operate(user):
             yield Button("Send a test", cells.object_url(subscription, "test"), posts=True)
@@ -133,15 +130,14 @@ class SubscriptionAdmin(EntryAdmin):
 
     def send_test(self, request: HttpRequest, subscription: Subscription) -> HttpResponse:
         delivery = deliveries.send_test(get_user(request), subscription)
-        messages.success(request, f"A test is on its way to {subscription}. This page shows how it goes.")
-        return redirect(cells.object_url(delivery))
+        return redirect_to(request, delivery, f"A test is on its way to {subscription}. This page shows how it goes.")
 
     def show_secret(self, request: HttpRequest, subscription: Subscription, **changes: bool) -> HttpResponse:
         """Show the signing secret. This needs a POST and is not live, so no WebSocket or cache ever holds it."""
         secret, expires_at = signing.get_subscription_secret(get_user(request), subscription, **changes)
         footer = "Give it to the receiver, which checks each message with a Standard Webhooks library."
         if expires_at:
-            footer += f" The previous secret also signs until {expires_at:%Y-%m-%d %H:%M} UTC."
+            footer += f" The previous secret also signs until {format_utc(expires_at)}."
         title = "New signing secret" if changes else "Signing secret"
         sections = [Code(f"The secret of {subscription}", secret, footer, can_copy=True)]
         buttons = [Button("Replace it", cells.object_url(subscription, "replace_secret"), style="danger")]

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 
 from django import forms
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.contrib.postgres.expressions import ArraySubquery
 from django.db.models import OuterRef, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.capacity.limits import services as limit_services
@@ -20,7 +18,7 @@ from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.entry_forms.job_entry_forms import ClassForm
 from apps.console.pages import event_admin, operator_controls, readiness
-from apps.console.pages.base_admin import POST_ONLY, get_admin, related_table
+from apps.console.pages.base_admin import POST_ONLY, get_admin, redirect_to, related_table
 from apps.console.pages.capacity import limit_admin, measurement_admin
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.fleet import host_limits
@@ -124,6 +122,7 @@ class WorkloadClassAdmin(EntryAdmin):
     list_filter = [name_filter("isolation", IsolationPolicy), name_filter("owner", User)]
     empty_message = "A class is a kind of work, with an owner and its own rules. An admin can add one."
     watches = "class profile incident response"
+    detail_watches = f"{watches} measurement limit_request host canary release {signal_sections.WATCHES}"
 
     def get_rows(self) -> QuerySet[WorkloadClass]:
         levels = Restraint.objects.filter(workload_class=OuterRef("pk")).values("level")
@@ -172,9 +171,6 @@ class WorkloadClassAdmin(EntryAdmin):
             table.buttons = [Button("All its measurements", cells.filtered_url(Measurement, {"class": workload_class}))]
         yield table
 
-    def get_watches(self, workload_class: WorkloadClass) -> str:
-        return f"{self.watches} measurement limit_request host canary release {signal_sections.WATCHES}"
-
     def get_related_sections(self, user: User, workload_class: WorkloadClass) -> Iterator[Section]:
         yield approval_matrix.build_matrix(user, workload_class, "Profile approvals", cells.object_url(workload_class))
 
@@ -212,8 +208,7 @@ class WorkloadClassAdmin(EntryAdmin):
         def save(form: FunctionForm) -> HttpResponse:
             function, reason = form.cleaned_data["function"] or None, form.cleaned_data["reason"]
             self.kind.update(user, workload_class, {"function": function}, reason=reason)
-            messages.success(request, f"The class {workload_class} runs {function or 'no function'}.")
-            return redirect(cells.object_url(workload_class))
+            return redirect_to(request, workload_class, f"The class {workload_class} runs {function or 'no function'}.")
 
         text = (
             "It runs in each host's worker, with the worker's rights. The class's jobs then send only params. "

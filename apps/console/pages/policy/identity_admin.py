@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from django import forms
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Exists, OuterRef, Prefetch, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration import identity_status
@@ -18,7 +16,7 @@ from apps.console.components.changelist import CLASS_FILTER, condition_filter
 from apps.console.components.forms import ConsoleForm, handle_form, secret_field
 from apps.console.components.rendering import get_user, render
 from apps.console.entry_forms.schema_fields import get_name_choices
-from apps.console.pages.base_admin import POST_ONLY, handle_action
+from apps.console.pages.base_admin import POST_ONLY, handle_action, redirect_to
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.row_types import IdentityRow
 from apps.core.errors import NotFound
@@ -128,8 +126,7 @@ class IdentityAdmin(EntryAdmin):
 
     def allow_login(self, request: HttpRequest, identity: Identity) -> HttpResponse:
         credentials.allow_login(get_user(request), identity)
-        messages.success(request, f"The next job of {identity} may try a login.")
-        return redirect(cells.object_url(identity))
+        return redirect_to(request, identity, f"The next job of {identity} may try a login.")
 
     def import_session(self, request: HttpRequest, identity: Identity) -> HttpResponse:
         credentials.require_manager(get_user(request), identity)
@@ -164,8 +161,7 @@ class IdentityAdmin(EntryAdmin):
 
         def act(form: SecretForm) -> HttpResponse:
             credentials.set_secret(get_user(request), identity, **form.cleaned_data)
-            messages.success(request, f"Set the secret {form.cleaned_data['key']}.")
-            return redirect(cells.object_url(identity))
+            return redirect_to(request, identity, f"Set the secret {form.cleaned_data['key']}.")
 
         form = SecretForm(request)
         return handle_form(request, form, act, title="Set a secret", button="Save", crumbs=self.crumbs(identity))

@@ -4,19 +4,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django import forms
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.contrib.auth.models import User
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Model, Q
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, condition_filter, name_filter
-from apps.console.components.forms import ConsoleForm, ReasonForm, get_next_url, handle_form, reason_field
+from apps.console.components.forms import (
+    ConsoleForm,
+    ReasonForm,
+    get_next_url,
+    handle_form,
+    name_choice_field,
+    reason_field,
+)
 from apps.console.components.rendering import get_user, render
-from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, handle_action, related_table
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, handle_action, redirect_to, related_table
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.policy import approval_matrix
 from apps.console.pages.row_types import ProfileRow
@@ -24,6 +30,7 @@ from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour
 from apps.policies import permissions, profile_approvals
 from apps.policies.models import ClassRoute, Profile, ProfileApproval, Region, Release, WorkloadClass
+from apps.policies.profile_approvals import IN_FORCE
 
 
 def _can_approve_any(user: User) -> bool:
@@ -62,7 +69,7 @@ class ProfileAdmin(EntryAdmin):
 
     def get_related_sections(self, user: User, profile: Profile) -> Iterator[Section]:
         empty = "None, so its jobs are refused. A class's owner or an approver can approve a profile."
-        table = related_table(ProfileApproval, "Approvals in force", Q(ended_at=None, profile=profile), empty=empty)
+        table = related_table(ProfileApproval, "Approvals in force", Q(IN_FORCE, profile=profile), empty=empty)
         if _can_approve_any(user):
             table.buttons = [Button("Approve", cells.filtered_url(ProfileApproval, {"profile": profile}, "add"))]
         yield table
@@ -74,16 +81,15 @@ class ProfileAdmin(EntryAdmin):
         return Banner("Any change ends this profile's approvals", text, Colour.WARNING, "; ".join(map(str, in_force)))
 
 
-def _name_choice_field(model: type[Model], label: str) -> forms.ModelChoiceField:
-    rows = model._default_manager.order_by("name")
-    return forms.ModelChoiceField(rows, label=label, to_field_name="name", empty_label="Choose one")
+def _required_choice_field(model: type[Model], label: str) -> forms.Field:
+    return name_choice_field(model._default_manager.order_by("name"), "Choose one", required=True, label=label)
 
 
 class ApprovalForm(ConsoleForm):
-    profile = _name_choice_field(Profile, "Profile")
-    workload_class = _name_choice_field(WorkloadClass, "Class")
-    region = _name_choice_field(Region, "Region")
-    release = _name_choice_field(Release, "Release")
+    profile = _required_choice_field(Profile, "Profile")
+    workload_class = _required_choice_field(WorkloadClass, "Class")
+    region = _required_choice_field(Region, "Region")
+    release = _required_choice_field(Release, "Release")
     reason = reason_field()
 
 
@@ -99,7 +105,7 @@ def _get_initial_release(query: Mapping[str, Any]) -> Release | None:
 class ProfileApprovalAdmin(ConsoleAdmin):
     list_display = ["approval", "profile", "for_class", "region", "release", "approved_by", "approved_at"]
     list_filter = [
-        condition_filter("state", {"in_force": Q(ended_at=None), "ended": Q(ended_at__isnull=False)}),
+        condition_filter("state", {"in_force": IN_FORCE, "ended": ~IN_FORCE}),
         name_filter("profile", Profile),
         CLASS_FILTER,
         name_filter("region", Region),
@@ -107,9 +113,7 @@ class ProfileApprovalAdmin(ConsoleAdmin):
     ]
     empty_message = "A job runs only under a profile that its class's owner or an approver has approved."
     watches = "profile"
-
-    def get_rows(self) -> QuerySet[ProfileApproval]:
-        return ProfileApproval.objects.select_related("profile", "workload_class", "region", "release", "approved_by")
+    list_select_related = ["profile", "workload_class", "region", "release", "approved_by"]
 
     def approval(self, approval: ProfileApproval) -> str:
         if approval.ended_at is None:
@@ -172,9 +176,8 @@ class ProfileApprovalAdmin(ConsoleAdmin):
         def approve(form: ApprovalForm) -> HttpResponse:
             approval = profile_approvals.approve(user, **form.cleaned_data)
             if back := get_next_url(request):
-                return redirect(back)
-            messages.success(request, f"Approved {approval}.")
-            return redirect(cells.object_url(approval))
+                return redirect_to(request, back)
+            return redirect_to(request, approval, f"Approved {approval}.")
 
         form = ApprovalForm(request, initial={"release": _get_initial_release(request.GET), **request.GET.dict()})
         return handle_form(request, form, approve, title="Approve a profile", button="Approve", crumbs=self.crumbs())

@@ -99,16 +99,15 @@ class ComparisonAdmin(RolloutAdmin):
     list_filter = [state_filter(ComparisonState), *FILTERS]
     empty_message = lazy_empty_message("A comparison runs a candidate against the active release.")
     watches = "comparison class"
+    detail_watches = "comparison:{pk} limit_request " + STALE_EVIDENCE_EVENTS
+    deferred_fields = ["document"]
 
     def get_rows(self) -> QuerySet[Comparison]:
-        return super().get_rows().select_related("host", "acceptance").defer("document")
+        return super().get_rows().select_related("host", "acceptance")
 
     def state(self, comparison: Comparison) -> str:
         note = "accepted" if _get_acceptance(comparison) else ""
         return cells.with_note(cells.state(ComparisonState(comparison.state)), note)
-
-    def get_watches(self, comparison: Comparison) -> str:
-        return f"comparison:{comparison.pk} limit_request {STALE_EVIDENCE_EVENTS}"
 
     def get_sections(self, user: User, comparison: Comparison) -> Iterator[Section]:
         findings = comparison.findings

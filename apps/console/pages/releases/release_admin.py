@@ -159,6 +159,7 @@ class ReleaseAdmin(ConsoleAdmin):
     search_help_text = "Name or version"
     empty_message = "The first host to join records its browser as the active release."
     watches = "release class"
+    detail_watches = f"comparison canary measurement limit_request {STALE_EVIDENCE_EVENTS}"
 
     def state(self, release: Release) -> str:
         return cells.with_note(cells.state(ReleaseState(release.state)), "the default" if release.is_default else "")
@@ -167,9 +168,6 @@ class ReleaseAdmin(ConsoleAdmin):
         table = super().build_table(title, rows, empty=empty, without=without)
         table.footer = ADD_CANDIDATE_HELP if table.rows else ""
         return table
-
-    def get_watches(self, release: Release) -> str:
-        return f"comparison canary measurement limit_request {STALE_EVIDENCE_EVENTS}"
 
     def get_sections(self, user: User, release: Release) -> Iterator[Section]:
         facts = {

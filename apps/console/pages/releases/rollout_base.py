@@ -1,9 +1,6 @@
 """The base admin and helpers for comparisons, canaries and promotions."""
 
-from typing import Any
-
 from django.contrib import admin
-from django.db.models import QuerySet
 
 from apps.capacity.reports.sections import format_percent
 from apps.console.components import cells
@@ -38,8 +35,7 @@ def describe_threshold(threshold: Threshold) -> str:
 
 
 class RolloutAdmin(ConsoleAdmin):
-    def get_rows(self) -> QuerySet[Any]:
-        return super().get_rows().select_related("workload_class", "region", "release", "baseline", "actor")
+    list_select_related = ["workload_class", "region", "release", "baseline", "actor"]
 
     def number(self, row: ReleaseRecord) -> str:
         return cells.link(row)

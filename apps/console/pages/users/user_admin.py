@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from django import forms
-from django.contrib import auth, messages
+from django.contrib import auth
 from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import URLPattern
 
 from apps.configuration.entries.registry import ENTRY_KINDS
@@ -17,7 +16,7 @@ from apps.console.components.changelist import condition_filter
 from apps.console.components.forms import ConsoleForm, handle_form, secret_field
 from apps.console.components.rendering import get_user, render
 from apps.console.components.sections import Code
-from apps.console.pages.base_admin import ConsoleAdmin, handle_action
+from apps.console.pages.base_admin import ConsoleAdmin, handle_action, redirect_to
 from apps.console.pages.entry_admin import EntryAdmin
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.row_types import TokenRow
@@ -130,8 +129,7 @@ class UserAdmin(EntryAdmin):
             passwords.set_password(get_user(request), user, typed["password"])
             if is_own:
                 auth.update_session_auth_hash(request, user)
-            messages.success(request, f"Set the password of {user}.")
-            return redirect(cells.object_url(user))
+            return redirect_to(request, user, f"Set the password of {user}.")
 
         form = PasswordForm(request)
         if not is_own:

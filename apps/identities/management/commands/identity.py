@@ -4,7 +4,6 @@ import getpass
 import re
 import sys
 import unicodedata
-from argparse import SUPPRESS
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -13,6 +12,7 @@ from django.core.management.base import CommandParser
 from apps.core.db.name_lookup import get_by_name
 from apps.core.management import input_files
 from apps.core.management.base import ActingCommand
+from apps.core.management.output import add_actor_option
 from apps.identities import credentials
 from apps.identities.models import Identity
 
@@ -28,7 +28,7 @@ class Command(ActingCommand):
         allow_parser = actions.add_parser("allow-login", help="after a failed login, let the next job try one")
         for action in (import_parser, forget_parser, secret_parser, allow_parser):
             action.add_argument("name", metavar="NAME")
-            action.add_argument("--as", dest="actor", default=SUPPRESS, metavar="USER", help="act as this user")
+            add_actor_option(action)
         import_parser.add_argument(
             "file", metavar="FILE", help="Playwright's storage state, cookies as JSON, or cookies.txt"
         )

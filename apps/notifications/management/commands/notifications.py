@@ -1,6 +1,5 @@
 """`loadline notifications`: list subscriptions and failures, resend, test, and read signing secrets."""
 
-import argparse
 import json
 import time
 import unicodedata
@@ -13,6 +12,7 @@ from apps.core.db.name_lookup import get_by_name
 from apps.core.db.outages import OutageLog
 from apps.core.errors import Invalid, NotFound, Unavailable
 from apps.core.management.base import ActingCommand
+from apps.core.management.output import add_actor_option
 from apps.core.rendering.formats import format_utc
 from apps.incidents import schemas as incident_schemas
 from apps.notifications import deliveries, event_types, subscription_health
@@ -64,9 +64,7 @@ class Command(ActingCommand):
         secret.add_argument("--revoke-previous", action="store_true", help="stop signing with previous secrets now")
         for action in actions.choices.values():
             action.add_argument("--json", action="store_true", help="print the outcome as JSON")
-            action.add_argument(
-                "--as", dest="actor", default=argparse.SUPPRESS, metavar="USER", help="act as this user"
-            )
+            add_actor_option(action)
 
     def act(self, actor: User, **options: Any) -> None:
         permissions.require_role(actor)
