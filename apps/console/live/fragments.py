@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 from urllib.parse import unquote
 
+from django.contrib import admin
 from django.contrib.auth.models import User
 from django.core.handlers.asgi import ASGIRequest
 from django.core.handlers.exception import convert_exception_to_response
@@ -30,7 +31,7 @@ class PageURL(NamedTuple):
 
 class Fragment(NamedTuple):
     gzipped_html: bytes | None
-    """None if the URL is not that of a live page."""
+    """None if the URL is not that of a live page, or the user has no role."""
     status: int
     watches: frozenset[str]
     cpu_s: float
@@ -74,4 +75,6 @@ def render(url: PageURL, user: User) -> Fragment:
         # An error page watches nothing, but must replace content that the user may no longer see.
         if isinstance(response, PageResponse) and (response.watches or response.status_code in (403, 404)):
             gzipped_html, watches = gzip.compress(response.content, compresslevel=3, mtime=0), response.watches
-    return Fragment(gzipped_html, response.status_code, watches, time.thread_time() - cpu_before_s, waits_s)
+    # The admin site redirects a user who has no role to the sign-in page.
+    status = 403 if response.status_code == 302 and not admin.site.has_permission(request) else response.status_code
+    return Fragment(gzipped_html, status, watches, time.thread_time() - cpu_before_s, waits_s)

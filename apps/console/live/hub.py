@@ -85,6 +85,8 @@ class _OpenPage:
             self._watches = fragment.watches
             if fragment.gzipped_html:
                 self.client.send_if_changed(fragment.gzipped_html)
+            elif fragment.status == 403:
+                self.client.close(CloseCode.ACCESS_ENDED)
             else:
                 self.client.close(CloseCode.TRY_LATER if fragment.status >= 500 else CloseCode.NOT_LIVE)
         except Exception:

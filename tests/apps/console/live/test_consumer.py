@@ -303,6 +303,15 @@ async def test_the_socket_closes_at_the_event_that_ends_access(sessions, end_acc
         assert "atlantis" in await receive_update(other)
 
 
+async def test_the_socket_closes_with_4403_when_a_rendering_first_notices_the_lost_role(sessions):
+    async with socket(sessions["viewer"]) as page:
+        await receive_update(page)
+        viewer = await User.objects.aget(username="viewer")
+        await viewer.grants.all().adelete()
+        await add_region("atlantis")  # this event causes a rendering, but no check of access
+        assert await receive_update(page) == CloseCode.ACCESS_ENDED
+
+
 @pytest.mark.parametrize(
     "end_session",
     [lambda rows: rows.adelete(), lambda rows: rows.aupdate(expire_date=datetime(2000, 1, 1, tzinfo=UTC))],
