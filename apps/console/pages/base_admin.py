@@ -21,6 +21,7 @@ from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import View, get_user, render
 from apps.core.errors import NotFound
 from apps.core.rendering.sections import Button, Row, Section, Table
+from apps.core.states import State
 
 READ_METHODS = ("GET", "HEAD")
 FORM_METHODS = ("GET", "HEAD", "POST")
@@ -76,6 +77,10 @@ class ConsoleAdmin(admin.ModelAdmin):
     detail_watches: ClassVar[str | None] = None
     """Those of a detail page, if they differ. `{pk}` stands for the row's primary key."""
     deferred_fields: ClassVar[Sequence[str]] = ()
+    states: ClassVar[type[State]]
+
+    def state(self, row: Any, /) -> str:
+        return cells.state(self.states(row.state))
 
     def get_sections(self, user: User, row: Any) -> Iterable[Section]:
         raise NotImplementedError
@@ -122,6 +127,15 @@ class ConsoleAdmin(admin.ModelAdmin):
 
         protected: View = self.admin_site.admin_view(require_http_methods(list(methods))(with_row))
         return path(pattern, protected, name=f"{self.opts.app_label}_{self.opts.model_name}_{name}")
+
+    def action_path(self, name: str, action: Callable[[User, Any], object]) -> URLPattern:
+        """Return a URL pattern for a POST that calls `action(user, row)` with no form, and returns to the row."""
+
+        def view(request: HttpRequest, row: Model) -> HttpResponse:
+            action(get_user(request), row)
+            return redirect_to(request, row)
+
+        return self.path(f"<pk>/{name}/", name, view, POST_ONLY)
 
     def get_extra_urls(self) -> list[URLPattern]:
         return []

@@ -25,7 +25,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import POST_ONLY, get_admin, handle_action, redirect_to
+from apps.console.pages.base_admin import get_admin, handle_action, redirect_to
 from apps.console.pages.capacity.limit_admin import CapacityAdmin, build_limit_facts, render_decider
 from apps.core import approval_requests
 from apps.core.approval_requests import RequestState
@@ -105,13 +105,11 @@ class LimitRequestAdmin(CapacityAdmin):
     watches = "limit_request"
     list_select_related = ["measurement__workload_class", "requested_by", "decided_by"]
     deferred_fields = ["measurement__document"]
+    states = RequestState
 
     @admin.display(description="Request")
     def number(self, limit_request: LimitRequest) -> str:
         return cells.link(limit_request)
-
-    def state(self, limit_request: LimitRequest) -> str:
-        return cells.state(RequestState(limit_request.state))
 
     @admin.display(description="Class")
     def for_class(self, limit_request: LimitRequest) -> str:
@@ -177,7 +175,7 @@ class LimitRequestAdmin(CapacityAdmin):
         return [
             self.path("<pk>/approve/", "approve", self.approve),
             self.path("<pk>/reject/", "reject", self.reject),
-            self.path("<pk>/withdraw/", "withdraw", self.withdraw, POST_ONLY),
+            self.action_path("withdraw", limit_services.withdraw),
         ]
 
     def approve(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
@@ -205,7 +203,3 @@ class LimitRequestAdmin(CapacityAdmin):
         notice = Banner("Reject this request?", "The limit in force stays as it is.", Colour.WARNING)
         form = CommentForm(request)
         return handle_action(request, limit_request, form, limit_services.reject, title="Reject", notice=notice)
-
-    def withdraw(self, request: HttpRequest, limit_request: LimitRequest) -> HttpResponse:
-        limit_services.withdraw(get_user(request), limit_request)
-        return redirect_to(request, limit_request)

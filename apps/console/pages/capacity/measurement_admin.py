@@ -21,7 +21,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
 from apps.console.components.forms import ConsoleForm, name_choice_field, render_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, get_admin, redirect_to
+from apps.console.pages.base_admin import READ_METHODS, get_admin, redirect_to
 from apps.console.pages.capacity import limit_request_admin
 from apps.console.pages.capacity.limit_admin import CapacityAdmin
 from apps.core.approval_requests import RequestState
@@ -119,9 +119,7 @@ class MeasurementAdmin(CapacityAdmin):
     detail_watches = "measurement:{pk} limit_request class profile route isolation_policy release"
     list_select_related = ["workload_class", "region", "release", "host", "requested_by"]
     deferred_fields = ["document"]
-
-    def state(self, measurement: Measurement) -> str:
-        return cells.state(MeasurementState(measurement.state))
+    states = MeasurementState
 
     def recommends(self, measurement: Measurement) -> str:
         return f"{measurement.recommended_limit} per host" if measurement.recommended_limit else cells.NOTHING
@@ -168,15 +166,11 @@ class MeasurementAdmin(CapacityAdmin):
 
     def get_extra_urls(self) -> list[URLPattern]:
         return [
-            self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
+            self.action_path("cancel", measurement_services.cancel),
             self.path("<pk>/request/", "request", limit_request_admin.request_limit_view),
             self.path("<pk>/json/", "json", self.download_json, READ_METHODS),
             self.path("<pk>/html/", "html", self.download_html, READ_METHODS),
         ]
-
-    def cancel(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
-        measurement_services.cancel(get_user(request), measurement)
-        return redirect_to(request, measurement)
 
     def download_json(self, request: HttpRequest, measurement: Measurement) -> HttpResponse:
         headers = {"Content-Disposition": f'attachment; filename="measurement-{measurement.pk}.json"'}

@@ -96,9 +96,7 @@ class AlertAdmin(ConsoleAdmin):
     watches = "alert incident"
     list_select_related = ["host", "group", "workload_class"]
     deferred_fields = ["workload_class__representative"]
-
-    def state(self, alert: Alert) -> str:
-        return cells.state(AlertState(alert.state))
+    states = AlertState
 
     def what(self, alert: Alert) -> str:
         return cells.narrow(AlertKind(alert.kind).label)

@@ -108,14 +108,12 @@ class IncidentAdmin(ConsoleAdmin):
         "There has been no incident. Loadline opens one when it must hold back a host or a class, and so can you."
     )
     watches = "incident"
+    states = IncidentState
 
     def get_rows(self) -> QuerySet[Incident]:
         level = Subquery(Restraint.objects.filter(pk=OuterRef("pk")).values("level"))
         rows = Incident.objects.select_related("host__region", "workload_class", "opened_by", "authorised_by")
         return rows.defer("history", "workload_class__representative").annotate(restraint_level=level)
-
-    def state(self, incident: Incident) -> str:
-        return cells.state(IncidentState(incident.state))
 
     def cause(self, incident: Incident) -> str:
         return cells.narrow(Cause(incident.cause).label)

@@ -16,7 +16,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
-from apps.console.pages.base_admin import POST_ONLY, READ_METHODS, ConsoleAdmin, redirect_to
+from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, redirect_to
 from apps.console.pages.event_admin import history_table
 from apps.console.pages.jobs import explanations, job_sections, try_job
 from apps.console.pages.row_types import JobRow
@@ -162,14 +162,10 @@ class JobAdmin(ConsoleAdmin):
         return [
             self.path("try/", "try", try_job.try_job_view),
             self.path("try/<pk>/", "tried", try_job.result_view),
-            self.path("<pk>/cancel/", "cancel", self.cancel, POST_ONLY),
+            self.action_path("cancel", job_transitions.cancel),
             self.path("<pk>/retry/", "retry", self.retry),
             self.path("<pk>/artifacts/<int:number>/", "artifact", self.download, READ_METHODS),
         ]
-
-    def cancel(self, request: HttpRequest, job: Job) -> HttpResponse:
-        job_transitions.cancel(get_user(request), job)
-        return redirect_to(request, job)
 
     def retry(self, request: HttpRequest, job: Job) -> HttpResponse:
         manual_retry.require_permission(get_user(request), job)

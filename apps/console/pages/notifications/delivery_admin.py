@@ -94,12 +94,10 @@ class DeliveryAdmin(ConsoleAdmin):
     watches = "delivery subscription clock"
     list_select_related = ["receiver__subscription"]
     deferred_fields = ["payload"]
+    states = DeliveryState
 
     def delivery(self, delivery: Delivery) -> str:
         return cells.link(delivery, delivery.pk)
-
-    def state(self, delivery: Delivery) -> str:
-        return cells.state(DeliveryState(delivery.state))
 
     def to(self, delivery: Delivery) -> str:
         if delivery.job_id:
