@@ -16,7 +16,7 @@ from pathlib import Path
 import platformdirs
 
 from apps.core.errors import Unavailable
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 
 logger = logging.getLogger(__name__)
 
@@ -117,13 +117,13 @@ def store_build(path: Path) -> Build:
     version = _read_version(path)
     if folder := _get_build_folder(path):
         try:
-            copy = program_copies.ensure_copy(folder)
+            copy = executable_copies.ensure_copy(folder)
         except OSError as error:
             logger.warning("Could not copy the browser, so it runs in place and an upgrade can change it: %s", error)
         else:
             relative_path = path.relative_to(folder)
             # One folder can hold two builds: the full browser and the headless shell.
-            digest = hashlib.sha256(os.fsencode(program_copies.get_digest(copy) / relative_path)).hexdigest()
+            digest = hashlib.sha256(os.fsencode(executable_copies.get_digest(copy) / relative_path)).hexdigest()
             return _record_build(Build(copy / relative_path, version, digest), original=path)
     else:
         logger.warning("%s", build_wrapper_warning(path))
@@ -132,11 +132,11 @@ def store_build(path: Path) -> Build:
 
 def find_stored_build(digest: str) -> Path | None:
     """Return the path of the build with this digest, if this machine still has it."""
-    if not (recorded := program_copies.read_note(digest)):
+    if not (recorded := executable_copies.read_note(digest)):
         return None
     path = Path(json.loads(recorded))
-    if recorded_copy := program_copies.find_containing_copy(path):
-        copy = program_copies.find_copy(program_copies.get_digest(recorded_copy))
+    if recorded_copy := executable_copies.find_containing_copy(path):
+        copy = executable_copies.find_copy(executable_copies.get_digest(recorded_copy))
         return path if copy and (path := copy / path.relative_to(recorded_copy)).exists() else None
     with contextlib.suppress(BrowserMissing):
         if _digest_in_place(path, _read_version(path)) == digest:
@@ -146,10 +146,10 @@ def find_stored_build(digest: str) -> Path | None:
 
 def find_original(executable: Path) -> Path | None:
     """Return the installed executable that a copy was made from, as long as it is still the same build."""
-    copy = program_copies.find_containing_copy(executable)
-    recorded = program_copies.read_note(f"original of {executable}")
+    copy = executable_copies.find_containing_copy(executable)
+    recorded = executable_copies.read_note(f"original of {executable}")
     if copy and recorded and (folder := _get_build_folder(original := Path(json.loads(recorded)))):
-        return original if program_copies.is_unchanged(folder, copy) else None
+        return original if executable_copies.is_unchanged(folder, copy) else None
     return None
 
 
@@ -161,11 +161,11 @@ def is_runnable(path: Path) -> bool:
 
 def _record_build(build: Build, original: Path | None = None) -> Build:
     try:
-        program_copies.write_note(build.digest, json.dumps(str(build.path)))
-        if original and not program_copies.find_containing_copy(original):
-            program_copies.write_note(f"original of {build.path}", json.dumps(str(original)))
+        executable_copies.write_note(build.digest, json.dumps(str(build.path)))
+        if original and not executable_copies.find_containing_copy(original):
+            executable_copies.write_note(f"original of {build.path}", json.dumps(str(original)))
     except OSError as error:
-        root = program_copies.get_root()
+        root = executable_copies.get_root()
         raise Unavailable(f"Cannot record the browser's build in {root}: {error.strerror}.") from error
     return build
 

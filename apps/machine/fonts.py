@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 import sys
 
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.machine.browser_builds import install_packages
 
 # A sample character for each script, and the Debian package that has it. The emoji is one that text fonts lack.
@@ -34,8 +34,8 @@ def install_missing() -> str | None:
         return None
     # Try only once: without a network, it would delay every start.
     with contextlib.suppress(OSError):
-        if not program_copies.read_note(_TRIED):
-            program_copies.write_note(_TRIED, "yes")
+        if not executable_copies.read_note(_TRIED):
+            executable_copies.write_note(_TRIED, "yes")
             install_packages(_list_packages(scripts), "fonts")
     if not (scripts := find_missing_scripts()):
         return None

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from apps.core.errors import Invalid
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.machine import browser_builds
 from apps.machine.resources import read_text_or_empty
 
@@ -156,9 +156,9 @@ def _iter_alternative_paths(executable: Path) -> Iterator[Path]:
         yield original
     # CHROME_DEVEL_SANDBOX would not do: Chromium ignores it if the folder has a helper of its own, even one that is
     # not setuid, and also if another user owns the executable. So the helper is linked into the folder.
-    if (copy := program_copies.find_containing_copy(executable)) and (helper := _find_setuid_helper()):
+    if (copy := executable_copies.find_containing_copy(executable)) and (helper := _find_setuid_helper()):
         try:
-            yield program_copies.make_symlink_variant(copy, _HELPER, helper) / executable.relative_to(copy)
+            yield executable_copies.make_symlink_variant(copy, _HELPER, helper) / executable.relative_to(copy)
         except OSError as error:
             logger.warning("Could not link the setuid sandbox helper %s into the browser's copy: %s", helper, error)
 
@@ -203,7 +203,7 @@ def _build_apparmor_command(executable: Path) -> str:
     def escaped(path: Path) -> str:
         return re.sub(r'[\\"*?\[\]{}^@]', r"\\\g<0>", str(path))
 
-    copy = program_copies.find_containing_copy(executable)
+    copy = executable_copies.find_containing_copy(executable)
     paths = (
         f"{escaped(copy.parent.resolve())}/*/{escaped(executable.relative_to(copy))}" if copy else escaped(executable)
     )

@@ -20,6 +20,7 @@ from apps.rollouts import gate_schemas, schemas
 from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.evidence import Threshold
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import candidates
 from apps.rollouts.releases.active_release import get_class_and_region
 
@@ -131,7 +132,7 @@ class ReleaseViewSet(ReportViewSet, report=schemas.ReleaseReport, serialize=sche
     def _roll_back(self, request: Request, release: Release | None) -> Response:
         parse_query(request)
         body = parse_body(ReleaseChange, request)
-        outcome = promotion_services.roll_back(get_user(request), release, *body.get_scope(), reason=body.reason)
+        outcome = roll_back(get_user(request), release, *body.get_scope(), reason=body.reason)
         return Response(schemas.serialize_promotion_results(outcome))
 
     @post_action(request=ReleaseChange, responses=schemas.Promotions)

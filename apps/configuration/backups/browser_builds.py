@@ -13,7 +13,7 @@ from django.conf import settings
 
 from apps.configuration.backups import folders
 from apps.configuration.backups.archive import ArchiveEntry, ArchiveWriter, EntryType
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.machine import browser_builds
 from apps.policies.models import Release
 from apps.rollouts.releases import local_builds
@@ -31,7 +31,7 @@ def add_to_archive(writer: ArchiveWriter, releases: Iterable[Release]) -> list[s
     added, digests = [], set()
     for release in releases:
         program = browser_builds.find_stored_build(release.digest)
-        if program and (folder := program_copies.find_containing_copy(program)):
+        if program and (folder := executable_copies.find_containing_copy(program)):
             if release.digest not in digests:
                 _add_build(writer, release.digest, folder, program)
             added.append(release.name)
@@ -65,7 +65,7 @@ def _install_build(entries: Iterable[ArchiveEntry]) -> None:
     programs = [entry.name for entry in unpacked if entry.metadata.get("is_program")]
     try:
         # Copy first, so that a failure raises. Otherwise the build could be registered in the staging folder.
-        program_copies.ensure_copy(_staging_folder())
+        executable_copies.ensure_copy(_staging_folder())
         browser_builds.store_build(_staging_folder() / programs[0])
     except browser_builds.BrowserMissing as error:
         logger.warning("A browser build in the backup cannot run on this machine. %s", error)

@@ -1,4 +1,4 @@
-"""Promote a release for a class and roll it back, and the other changes that apply to several classes at once."""
+"""Promote a release for a class, and the other changes that apply to several classes at once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -128,12 +128,12 @@ def promote(
         if not confirmed and (risk := get_host_loss_warning(scope, release)):
             raise ConfirmationRequired(f"{risk} This needs confirmation.")
         canaries.end_stale_limits(actor, checklist)
-        return _record_promotion(actor, scope, release, reason, checklist.items)
+        return record_promotion(actor, scope, release, reason, checklist.items)
 
     return apply_to_each(comparison_services.get_affected_class_regions(release, workload_class, region), promote_one)
 
 
-def _count_live_hosts(scope: ClassRegion, release: Release) -> int:
+def count_live_hosts(scope: ClassRegion, release: Release) -> int:
     """Count the live hosts that may run the class and have the release."""
     eligible = [host.pk for host in hosts.get_eligible(scope.region, scope.workload_class)]
     return hosts.live().filter(pk__in=eligible, releases=release).count()
@@ -141,14 +141,14 @@ def _count_live_hosts(scope: ClassRegion, release: Release) -> int:
 
 def get_host_loss_warning(scope: ClassRegion, release: Release) -> str | None:
     """Return a warning if fewer hosts would serve the class after the promotion."""
-    serving_now, serving_after = _count_live_hosts(scope, scope.get_active_release()), _count_live_hosts(scope, release)
+    serving_now, serving_after = count_live_hosts(scope, scope.get_active_release()), count_live_hosts(scope, release)
     if serving_after >= serving_now:
         return None
     verb = "holds" if serving_after == 1 else "hold"
     return f"{serving_now} hosts serve {scope}, and {serving_after} of its hosts {verb} {release}."
 
 
-def _record_promotion(
+def record_promotion(
     actor: User, scope: ClassRegion, to: Release, reason: str, items: list[Item], undoes: Promotion | None = None
 ) -> Promotion:
     """Activate the release, end the class's canary, and store the evidence and limits as they are now."""
@@ -182,53 +182,3 @@ def _record_promotion(
     audit.log(f"class.release_{verb}", scope.workload_class.name, actor, promotion=promotion.pk, **data)
     promotion.refresh_from_db()
     return promotion
-
-
-def get_promotions_to_roll_back(
-    release: Release | None = None, workload_class: WorkloadClass | None = None, region: Region | None = None
-) -> list[Promotion]:
-    """Return the promotions that a rollback would undo: by default, those of the release promoted last."""
-    scopes = active_release.get_class_regions(workload_class, region)
-    if release is None:
-        classes, regions = [scope.workload_class for scope in scopes], [scope.region for scope in scopes]
-        last = Promotion.objects.filter(workload_class__in=classes, region__in=regions, undoes=None).last()
-        release = last.release if last else None
-    undoable = filter(None, (scope.get_undoable_promotion() for scope in scopes))
-    if not (promotions := [promotion for promotion in undoable if promotion.release == release]):
-        hint = " To end a canary, stop it." if canaries.get_running().exists() else ""
-        raise Conflict(f"There is no promotion to roll back.{hint}")
-    return promotions
-
-
-@transaction.atomic
-def roll_back(
-    actor: User,
-    release: Release | None = None,
-    workload_class: WorkloadClass | None = None,
-    region: Region | None = None,
-    *,
-    reason: str = "",
-) -> PerClassResult[Promotion]:
-    """Restore the previous release. This is the only change of release that needs no evidence."""
-    reason = approval_requests.clean_comment(reason, "reason")
-    advisory_locks.acquire("policy")
-    undoable = get_promotions_to_roll_back(release, workload_class, region)
-    promotions = {ClassRegion.from_row(promotion): promotion for promotion in undoable}
-
-    def roll_back_one(scope: ClassRegion) -> Promotion:
-        promotion = promotions[scope]
-        rollout_permissions.require_can_roll_back(actor, scope.workload_class)
-        previous = promotion.baseline
-        if not _count_live_hosts(scope, previous):
-            raise Conflict(f"No ready host holds {previous} for {scope}. Start one that does, then roll back.")
-        profile_approvals.copy_revocations(actor, scope.workload_class, scope.region, promotion.release, previous)
-        return _record_promotion(actor, scope, previous, reason, [], undoes=promotion)
-
-    outcome = apply_to_each(list(promotions), roll_back_one)
-    undone, restored = outcome.done[0].baseline, outcome.done[0].release
-    for scope in active_release.get_class_regions(workload_class, region):
-        if scope not in promotions and scope.get_active_release() == undone:
-            outcome.refused[scope] = Conflict(
-                f"{scope} stays on {undone}, as it has no promotion to undo. The gate leads to {restored}."
-            )
-    return outcome

@@ -12,7 +12,7 @@ from django.db.models import Q
 from apps.core.db import advisory_locks
 from apps.core.errors import Unavailable
 from apps.core.events import event_log
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.fleet.models import Group, GroupState
 from apps.jobs.trials import reservations
 from apps.machine import browser_builds
@@ -37,7 +37,7 @@ def get_needed_releases() -> list[Release]:
 
 def get_unused_builds(actor: User) -> list[UnusedBuild]:
     folders = _get_unused_folders(actor)
-    return [UnusedBuild(folder, names, program_copies.get_size(folder)) for folder, names in folders.items()]
+    return [UnusedBuild(folder, names, executable_copies.get_size(folder)) for folder, names in folders.items()]
 
 
 def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
@@ -51,7 +51,7 @@ def _get_unused_folders(actor: User) -> dict[Path, list[str]]:
     folders: dict[Path, list[str]] = defaultdict(list)
     for release in Release.objects.order_by("pk"):
         program = browser_builds.find_stored_build(release.digest)
-        if program and (folder := program_copies.find_containing_copy(program)):
+        if program and (folder := executable_copies.find_containing_copy(program)):
             folders[folder].append(release.name)
     return {folder: names for folder, names in folders.items() if in_use.isdisjoint(names)}
 
@@ -60,7 +60,7 @@ def prune(actor: User, chosen: Iterable[UnusedBuild]) -> list[UnusedBuild]:
     """Delete the chosen builds that are still unused, and return them."""
     try:
         removed = [build for build in chosen if _move_to_trash(actor, build)]
-        program_copies.empty_trash()
+        executable_copies.empty_trash()
     except OSError as error:
         raise Unavailable(f"Cannot remove {error.filename}: {error.strerror}.") from error
     return removed
@@ -74,5 +74,5 @@ def _move_to_trash(actor: User, build: UnusedBuild) -> bool:
     for name in build.releases:
         audit.log("release.pruned", name, actor)
         event_log.notify_hosts("release.kept", name)
-    program_copies.move_to_trash(build.folder)
+    executable_copies.move_to_trash(build.folder)
     return True

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.machine import browser_builds
 
 
@@ -22,7 +22,7 @@ def script(path, body="echo Chromium 150.0.1.2"):
 @pytest.fixture
 def bare(tmp_path, monkeypatch):
     """Simulate a machine with no browser. Return the folder that is its PATH."""
-    monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
+    monkeypatch.setattr(executable_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(browser_builds, "_MAC_APPS", ())
     monkeypatch.delenv("LOADLINE_BROWSER", raising=False)
     monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path / "downloads"))
@@ -178,9 +178,9 @@ def test_a_copy_of_a_macos_bundle_keeps_its_suffix_and_the_digest_that_it_had(ma
 
 def test_a_macos_bundle_that_was_copied_without_its_suffix_gets_one(mac_app):
     build = browser_builds.store_build(mac_app)
-    bundle = program_copies.find_containing_copy(build.path)
+    bundle = executable_copies.find_containing_copy(build.path)
     old = bundle.rename(bundle.with_suffix(""))
-    program_copies.write_note(build.digest, json.dumps(str(old / MAC_PROGRAM)))
+    executable_copies.write_note(build.digest, json.dumps(str(old / MAC_PROGRAM)))
     shutil.rmtree(mac_app.parents[2])
     assert (
         browser_builds.find_stored_build(build.digest) == browser_builds.find_stored_build(build.digest) == build.path

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.machine import fonts
 from tests.apps.machine.test_browser_builds import script
 
@@ -12,7 +12,7 @@ from tests.apps.machine.test_browser_builds import script
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Simulate a machine whose PATH is this folder, and which has fonts once a file `fonts` is there."""
-    monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
+    monkeypatch.setattr(executable_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(fonts.sys, "platform", "linux")
     (tmp_path / "env").symlink_to(shutil.which("env"))
     script(tmp_path / "sudo", 'shift; exec "$@"')

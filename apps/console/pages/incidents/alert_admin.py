@@ -24,7 +24,7 @@ from apps.jobs import controls
 from apps.jobs.controls import Control, ControlTarget
 from apps.policies.models import Release
 from apps.rollouts import permissions as rollout_permissions
-from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import get_promotions_to_roll_back
 
 _CHART_BY_KIND = {
     AlertKind.QUEUE_AGE: signal_charts.QUEUE_AGE,
@@ -64,7 +64,7 @@ def _get_action_url(user: User, alert: Alert) -> str:
     if not (release := Release.objects.filter(name=_get_release_name(alert)).first()):
         return ""
     try:
-        undoable = promotion_services.get_promotions_to_roll_back(release, alert.workload_class)
+        undoable = get_promotions_to_roll_back(release, alert.workload_class)
     except Conflict:
         return ""
     if not any(rollout_permissions.can_undo(user, promotion.workload_class) for promotion in undoable):

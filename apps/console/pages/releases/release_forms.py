@@ -30,6 +30,7 @@ from apps.rollouts.comparison import services as comparison_services
 from apps.rollouts.evidence import Threshold
 from apps.rollouts.promotion import canaries, gate
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import get_promotions_to_roll_back, roll_back
 from apps.rollouts.promotion.services import PerClassResult
 from apps.rollouts.releases import candidates
 from apps.rollouts.releases.active_release import ClassRegion
@@ -247,7 +248,7 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
     form = ReasonConfirmationForm(request)
 
     def effects() -> PerClassResult[str]:
-        promotions = promotion_services.get_promotions_to_roll_back(release, *_get_scope(request))
+        promotions = get_promotions_to_roll_back(release, *_get_scope(request))
         earlier = {get_place(promotion): promotion.baseline for promotion in promotions}
 
         def effect(place: ClassRegion) -> str:
@@ -258,7 +259,7 @@ def rollback_view(request: HttpRequest, release: Release) -> HttpResponse:
         return promotion_services.apply_to_each(list(earlier), effect)
 
     def act() -> PerClassResult[Any]:
-        return promotion_services.roll_back(get_user(request), release, *_get_scope(request), **form.cleaned_data)
+        return roll_back(get_user(request), release, *_get_scope(request), **form.cleaned_data)
 
     note = f"Groups are drained, so running jobs finish. To come back, {release} needs new evidence."
     done = f"Rolled back {release}."

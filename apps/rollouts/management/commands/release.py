@@ -22,6 +22,7 @@ from apps.rollouts.management import polling
 from apps.rollouts.models import Canary, Comparison
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import active_release, candidates, local_builds
 from apps.rollouts.releases.active_release import ClassRegion, get_class_and_region
 
@@ -220,7 +221,7 @@ class Command(ReportCommand):
 
     def _rollback(self) -> None:
         release = None if self.options["name"] is None else self._get_release()
-        outcome = promotion_services.roll_back(self.actor, release, *self.where, reason=self.options["reason"])
+        outcome = roll_back(self.actor, release, *self.where, reason=self.options["reason"])
         document = schemas.serialize_promotion_results(outcome)
         again = fact("Next, to try it again on new evidence", f"loadline release status {outcome.done[0].baseline}")
         self.print_report(document, [*sections.format_promotions(document), again])

@@ -12,7 +12,7 @@ import pytest
 
 from apps.browser.chromium import launch as chromium_module
 from apps.browser.chromium.launch import Chromium, LaunchFailed
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.attempt import HtmlBundle
 from apps.machine import browser_builds, sandbox
@@ -185,7 +185,7 @@ async def test_a_wrapper_that_turns_the_sandbox_off_is_noticed(chromium_path, fo
 def installed(chromium_path):
     """An installed browser and Loadline's copy of it. As with Google Chrome, the copy's helper is not setuid."""
     with browsers.public_folder() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program_copies, "get_root", lambda: folder / "programs")
+        patch.setattr(executable_copies, "get_root", lambda: folder / "programs")
         patch.setattr(sandbox, "_HELPER_FOLDERS", ())
         unused = {"libVkLayer_khronos_validation.so", *browsers.BUILDS.values()} - {chromium_path.name}
         shutil.copytree(chromium_path.parent, folder / "opt", ignore=lambda _, names: unused)
@@ -226,7 +226,7 @@ async def test_under_apparmor_the_fix_installs_a_profile_for_the_copies(installe
     tee, profile, load = subprocess.check_output(
         ["/bin/sh", "-c", command], env={"PATH": str(folder / "bin")}, text=True
     ).splitlines()
-    assert profile.endswith(f'"{program_copies.get_root()}/*/{copy.name}" flags=(unconfined) {{ userns, }}')
+    assert profile.endswith(f'"{executable_copies.get_root()}/*/{copy.name}" flags=(unconfined) {{ userns, }}')
     assert tee.startswith("tee /etc/apparmor.d/loadline-")
     assert load == tee.replace("tee", "apparmor_parser -r", 1)
 

@@ -8,7 +8,7 @@ from django.db import connection
 
 from apps.configuration.backups import stored_files
 from apps.configuration.sql import run
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from controlplane.config import storage_url
 from controlplane.config.data_folder import DataFolder
 
@@ -24,7 +24,7 @@ def move_to(transactional_db, settings, tmp_path, monkeypatch):
         settings.DATA, settings.FUNCTIONS, settings.STORAGE_MEMO = DataFolder(folder), folder / "functions", None
         entry = storage_url.parse(storage) if storage else storage_url.folder_settings(folder / "artifacts")
         settings.STORAGES = settings.STORAGES | {"default": entry}
-        monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / f"{name}-programs")
+        monkeypatch.setattr(executable_copies, "get_root", lambda: tmp_path / f"{name}-programs")
         return folder
 
     def move_to(name, storage=None):

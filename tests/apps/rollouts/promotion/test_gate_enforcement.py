@@ -12,6 +12,7 @@ from apps.policies.models import ClassRelease, Release
 from apps.rollouts.models import Promotion
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import active_release
 from tests.apps.configuration.support import apply, faults, save
 from tests.apps.console.support import ConsoleClient
@@ -37,7 +38,7 @@ def test_the_services(admin, new, scope):
     with pytest.raises(EvidenceMissing):
         canaries.start(admin, scope, new, for_evidence=True)
     with pytest.raises(Conflict):
-        promotion_services.roll_back(admin, new)
+        roll_back(admin, new)
     assert_nothing_moved()
 
 
@@ -122,11 +123,11 @@ def test_a_rollback_goes_one_step_back_and_never_forward(admin, host, new, scope
         evidenced(release, scope.workload_class, host)
         promotion_services.promote(admin, release)
     with pytest.raises(Conflict):
-        promotion_services.roll_back(admin, new)
-    promotion_services.roll_back(admin)
+        roll_back(admin, new)
+    roll_back(admin)
     for release in (None, new, later):
         with pytest.raises(Conflict):
-            promotion_services.roll_back(admin, release)
+            roll_back(admin, release)
     assert scope.get_active_release() == new
     assert "has been rolled back since" in refused(EvidenceStale, scope, later)
     refused(EvidenceMissing, scope, Release.objects.get(name=OLD))
@@ -145,7 +146,7 @@ def test_of_promotions_or_rollbacks_that_race_one_counts(admin, host, new, scope
         "PerClassResult",
     ]
     assert Promotion.objects.get().release == scope.get_active_release()
-    outcomes = race(*[partial(promotion_services.roll_back, admin)] * 3)
+    outcomes = race(*[partial(roll_back, admin)] * 3)
     assert sorted(type(outcome).__name__ for outcome in outcomes) == ["Conflict", "Conflict", "PerClassResult"]
     assert scope.get_active_release().name == OLD
 

@@ -15,6 +15,7 @@ from apps.rollouts.evidence import Threshold
 from apps.rollouts.models import Promotion
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import candidates
 from tests.apps.capacity.support import logged
 from tests.apps.rollouts.support import OLD, add_profile, old, running_on
@@ -50,7 +51,7 @@ def test_release_and_limit_switch_together_and_come_back_together(admin, host, n
     assert running_on(host, default) == (OLD, *before)
     promotion_services.promote(admin, new)
     assert running_on(host, default) == ("157.0.1", 3, "approved")
-    promotion_services.roll_back(add_user("on-call", "operator"))
+    roll_back(add_user("on-call", "operator"))
     assert running_on(host, default) == (OLD, *before)
 
 
@@ -93,7 +94,7 @@ def test_one_class_holds_up_no_other_and_the_default_waits_for_all(admin, host, 
     promotion_services.promote(admin, new)
     assert (states(), place_of(add_class("later")).get_active_release()) == (["retired", "active"], new)
 
-    promotion_services.roll_back(admin, workload_class=slow)
+    roll_back(admin, workload_class=slow)
     assert (states(), Release.objects.default()) == (["active", "active"], old())
     assert [running_on(host, workload_class)[0] for workload_class in (slow, reports)] == [OLD, "157.0.1"]
 
@@ -106,7 +107,7 @@ def test_a_release_goes_through_its_states(admin, host, new, scope):
     assert states() == ["active", "candidate"]
     promotion_services.promote(admin, new)
     assert states() == ["retired", "active"]
-    promotion_services.roll_back(admin)
+    roll_back(admin)
     assert (states(), Release.objects.default()) == (["active", "rolled_back"], old())
     logged_events = Event.objects.filter(subject=new.name, kind__startswith="release.").order_by("pk")
     assert [event.kind[8:] for event in logged_events] == ["candidate", "canary", "candidate", "active", "rolled_back"]
@@ -127,7 +128,7 @@ def test_a_rollback_revives_no_revoked_approval(admin, host, new, scope, revoked
     evidenced(new, scope.workload_class, host)
     promotion_services.promote(admin, new)
     profile_approvals.revoke(admin, profile_approvals.in_force().get(profile=madrid, release__name=revoked_on))
-    promotion_services.roll_back(admin)
+    roll_back(admin)
     assert submit().state == "queued"
     with pytest.raises(ProfileNotApproved):
         submit(profile="madrid")
@@ -138,7 +139,7 @@ def test_a_rollback_undoes_no_lowering(admin, host, new, scope):
     evidenced(new, scope.workload_class, host)
     promotion_services.promote(admin, new)
     limit_services.lower_limits(admin, scope.workload_class, per_host=2)
-    promotion_services.roll_back(admin)
+    roll_back(admin)
     assert running_on(host, scope.workload_class) == (OLD, 2, "approved")
 
 
@@ -146,10 +147,10 @@ def test_a_rollback_takes_a_role_and_a_host_that_holds_the_release(admin, host, 
     evidenced(new, scope.workload_class, host)
     promotion_services.promote(admin, new)
     with pytest.raises(Forbidden):
-        promotion_services.roll_back(add_user("guest", "viewer"))
+        roll_back(add_user("guest", "viewer"))
     host.releases.set([new])
     with pytest.raises(Conflict, match="No ready host holds 156"):
-        promotion_services.roll_back(admin)
+        roll_back(admin)
 
 
 def a_day_passes():
@@ -192,7 +193,7 @@ def test_a_rollback_says_which_classes_and_profiles_it_cannot_take_back(admin, h
     promotion_services.promote(admin, new)
     newcomer = add_class("newcomer")
     profile_approvals.approve(admin, add_profile("madrid"), scope.workload_class, scope.region, new)
-    outcome = promotion_services.roll_back(admin)
+    outcome = roll_back(admin)
     assert [refused_scope.workload_class for refused_scope in outcome.refused] == [newcomer]
     assert [item["message"].rpartition(": ")[2] for item in outcome.done[0].evidence] == ["madrid."]
 

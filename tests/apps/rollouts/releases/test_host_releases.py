@@ -5,13 +5,14 @@ import shutil
 import pytest
 
 from apps.core.errors import Conflict, EvidenceStale, Forbidden, Invalid
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.fleet import hosts, limits_in_force
 from apps.jobs.scheduling import claims
 from apps.machine import browser_builds
 from apps.policies.models import Release
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import candidates
 from apps.runner.agent import group_demand, inventory
 from tests.apps.capacity.support import logged
@@ -24,7 +25,7 @@ from tests.support.factories.rollouts import evidenced
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Return a function that installs a fake browser of a given version."""
-    monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
+    monkeypatch.setattr(executable_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setenv("LOADLINE_BROWSER", str(binary := tmp_path / "chromium" / "chrome"))
 
     def install(version):
@@ -145,7 +146,7 @@ def test_a_host_with_only_the_candidate_is_not_ready_until_that_is_promoted(admi
     promotion_services.promote(admin, new)
     assert follow(host, fresh) == ["standby", "ready"]
     assert [client.get(f"/readyz?host={name}").status_code for name in ("one", "fresh")] == [503, 200]
-    promotion_services.roll_back(admin)
+    roll_back(admin)
     assert follow(host, fresh) == ["ready", "standby"]
 
 

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from apps.core.errors import ConfirmationRequired, Forbidden
-from apps.core.system import program_copies
+from apps.core.system import executable_copies
 from apps.fleet.models import Group, GroupState
 from apps.machine import browser_builds
 from apps.policies.models import Release
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import candidates, local_builds
 from apps.runner.agent import inventory
 from tests.support.commands import command
@@ -20,7 +21,7 @@ from tests.support.factories.rollouts import evidenced
 @pytest.fixture
 def kept(admin, host, tmp_path, monkeypatch):
     """Return a function that adds a release with its own folder, away from the machine's real builds."""
-    monkeypatch.setattr(program_copies, "get_root", lambda: tmp_path / "programs")
+    monkeypatch.setattr(executable_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(browser_builds, "_read_version", lambda path: path.read_text())
 
     def add(name, version, *options):
@@ -49,11 +50,11 @@ def test_the_active_release_its_way_back_and_candidates_stay(admin, host, scope,
     kept("v160", "160.0.0.1")
     assert json.loads(command("release", "prune", "--yes", "--json")) == {"releases": ["v157"], "bytes": 1009}
     assert held() == ["v158", "v159", "v160"]
-    assert len([folder for folder in program_copies.get_root().iterdir() if (folder / "chromium").exists()]) == 3
+    assert len([folder for folder in executable_copies.get_root().iterdir() if (folder / "chromium").exists()]) == 3
     assert "no spare copy" in command("release", "prune")
     kept("v157", "157.0.0.1")
     assert "v157" in held()
-    promotion_services.roll_back(admin)
+    roll_back(admin)
     assert (pruned(), held()) == (["v157", "v159"], ["v158", "v160"])
 
 

@@ -24,6 +24,7 @@ from apps.rollouts.evidence import Figure
 from apps.rollouts.models import Acceptance, Canary, Comparison, Promotion
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
+from apps.rollouts.promotion.rollback import roll_back
 from tests.apps.console.pages.capacity.test_measurements_and_limits import MARKUP, assert_shows
 from tests.apps.console.support import ConsoleClient, field_errors, form_values, page_text
 from tests.support.factories.evidence import approved, measured, requested
@@ -287,7 +288,7 @@ def test_queries_do_not_grow_with_history(console, shop, host, release):
     def grow():
         evidenced(release, shop, host)
         promotion = promotion_services.promote(shop.owner, release, shop).done[0]
-        promotion_services.roll_back(shop.owner, release, shop)
+        roll_back(shop.owner, release, shop)
         comparison = evidenced(release, shop, host)
         canary = canaries.start(shop.owner, place_of(shop), release)
         ran(release, shop, host, 3)
