@@ -12,8 +12,8 @@ from apps.core.rendering.formats import format_command
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import schemas
 from apps.rollouts.promotion import gate, next_step
-from apps.rollouts.promotion.gate import Checklist, Fix, Item, Status
-from apps.rollouts.promotion.next_step import DESPITE_REGRESSION, NextAction, Recommendation
+from apps.rollouts.promotion.gate import Fix, GateChecklist, Item, Status
+from apps.rollouts.promotion.next_step import DESPITE_REGRESSION, NextAction, RecommendedAction
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
 from apps.rollouts.schemas import CanaryReport, RolloutSchema, Standing
@@ -61,7 +61,7 @@ class GateReport(RolloutSchema):
 @dataclass(frozen=True)
 class _CommandBuilder:
     user: User
-    checklist: Checklist
+    checklist: GateChecklist
 
     @cached_property
     def _region_option(self) -> list[str]:
@@ -109,7 +109,7 @@ class _CommandBuilder:
     def build_need(self, item: Item) -> Need:
         return Need(**asdict(item) | {"fixes": [self.build_remedy(item, fix) for fix in item.fixes]})
 
-    def build_next_step(self, step: Recommendation) -> NextStep:
+    def build_next_step(self, step: RecommendedAction) -> NextStep:
         status = self.build_command("status")
         match step.action:
             case NextAction.ROLL_BACK:

@@ -16,7 +16,7 @@ from apps.runner.agent import resource_usage
 from apps.runner.agent.resource_usage import ProcessUsage
 
 
-class HostSampler:
+class LoadTestSampler:
     """Samples the host during one step. Create it while the host is idle."""
 
     def __init__(self, host: Host, thread: ThreadPoolExecutor) -> None:

@@ -11,7 +11,7 @@ from apps.capacity.evidence import LOST_MARGINS, Arrivals, Cuts, Miss, Objective
 from apps.capacity.loadtest import step_statistics
 from apps.capacity.loadtest.aborts import JobExceedsMargin
 from apps.capacity.loadtest.harness import TICK_S, TrialHarness
-from apps.capacity.loadtest.host_sampler import HostSampler
+from apps.capacity.loadtest.host_sampler import LoadTestSampler
 from apps.capacity.loadtest.step_statistics import TrialRun, require_no_policy_failures
 from apps.fleet.limits import EffectiveLimit
 from apps.jobs.artifacts import storage as artifact_storage
@@ -64,15 +64,15 @@ class LoadGenerator:
         self._next_memory_sample_at = 0.0
         self._lost_margin: Miss | None = None
 
-    def prepare_idle_host(self, limits: Mapping[TrialWorkload, EffectiveLimit]) -> tuple[HostSampler, int]:
+    def prepare_idle_host(self, limits: Mapping[TrialWorkload, EffectiveLimit]) -> tuple[LoadTestSampler, int]:
         """Delete the last load's jobs and open the groups. Return a sampler, and the number of groups."""
         self._harness.delete_trial_jobs()
         groups = self._harness.set_trial_limits(self._release, limits)
         self._harness.tick(_REST_S)
         self._lost_margin, self._next_memory_sample_at = None, math.inf
-        return HostSampler(self._harness.host, self._thread), len(groups)
+        return LoadTestSampler(self._harness.host, self._thread), len(groups)
 
-    def _check_margin(self, sampler: HostSampler) -> bool:
+    def _check_margin(self, sampler: LoadTestSampler) -> bool:
         """Sample the host. Once a margin is lost, stop all jobs before the host is at risk, and return false."""
         sampler.sample_available()
         if not self._lost_margin and (lost := self._find_lost_margin(sampler)):
@@ -85,12 +85,12 @@ class LoadGenerator:
             sampler.sample_process_memory()
         return not self._lost_margin
 
-    def _find_lost_margin(self, sampler: HostSampler) -> Miss | None:
+    def _find_lost_margin(self, sampler: LoadTestSampler) -> Miss | None:
         if sampler.min_available_bytes < self._margin_bytes:
             return Miss.MARGIN
         return Miss.PIDS_MARGIN if sampler.pids and sampler.pids.available_at_peak < sampler.pids.margin else None
 
-    def _start_observing(self, sampler: HostSampler, job_s: float) -> float:
+    def _start_observing(self, sampler: LoadTestSampler, job_s: float) -> float:
         sampler.start_counters()
         self._next_memory_sample_at = time.monotonic() + min(job_s / 2, 1)
         return self._harness.now

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from apps.configuration.readiness import policy_checks, system_checks
 from apps.configuration.readiness.findings import IN_USE_JOBS, IN_USE_WITHIN, CheckStatus, Finding, Fix, load_classes
-from apps.configuration.readiness.fleet_checks import FleetSnapshot
+from apps.configuration.readiness.fleet_checks import FleetReadinessData
 
 WATCHED_EVENT_TYPES = (
     "class user route profile isolation_policy host release measurement limit_request subscription system token"
@@ -97,7 +97,7 @@ class ChecklistItem:
         return next(status for status in CheckStatus if any(finding.status == status for finding in self.findings))
 
 
-class NextStep(NamedTuple):
+class NextFix(NamedTuple):
     item: ChecklistItem
     finding: Finding
     fix: Fix
@@ -108,7 +108,7 @@ class NextStep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Checklist:
+class ReadinessChecklist:
     items: list[ChecklistItem]
     left_out: str
     """A note, if the built-in class is not checked."""
@@ -122,16 +122,16 @@ class Checklist:
         return self.done == len(self.items)
 
     @property
-    def next_step(self) -> NextStep | None:
+    def next_step(self) -> NextFix | None:
         """Return the first fix that a person can act on, or else the first one that they can only wait for."""
         findings = ((item, finding) for item in self.items for finding in item.findings)
-        steps = (NextStep(item, finding, finding.fixes[0]) for item, finding in findings if finding.fixes)
+        steps = (NextFix(item, finding, finding.fixes[0]) for item, finding in findings if finding.fixes)
         return min(steps, key=lambda step: step.finding.status != CheckStatus.TO_DO, default=None)
 
 
-def build_checklist() -> Checklist:
+def build_checklist() -> ReadinessChecklist:
     """Run every check. The number of queries does not depend on the size of the system."""
-    (classes, left_out), fleet = load_classes(), FleetSnapshot()
+    (classes, left_out), fleet = load_classes(), FleetReadinessData()
     jobs = [policy_checks.check_representative(checked) for checked in classes]
     findings: dict[str, Iterable[Finding]] = {
         "representative": jobs,
@@ -155,7 +155,7 @@ def build_checklist() -> Checklist:
         f"{IN_USE_JOBS} jobs in {IN_USE_WITHIN.days} days."
     )
     items = [ChecklistItem(key, check, list(findings[key])) for key, check in CHECKS.items()]
-    return Checklist(items, note if left_out else "")
+    return ReadinessChecklist(items, note if left_out else "")
 
 
 def _finding_to_dict(finding: Finding) -> dict[str, Any]:
@@ -167,7 +167,7 @@ def _finding_to_dict(finding: Finding) -> dict[str, Any]:
     }
 
 
-def to_dict(checklist: Checklist) -> dict[str, Any]:
+def to_dict(checklist: ReadinessChecklist) -> dict[str, Any]:
     step = checklist.next_step
     return {
         "ready": checklist.is_ready,

@@ -109,7 +109,7 @@ def _load_latest_promotions() -> dict[tuple[int, int], Promotion]:
     return {(row.workload_class_id, row.region_id): row for row in rows}
 
 
-class FleetSnapshot:
+class FleetReadinessData:
     """Hosts, limits and measurements, loaded in a few queries and one more for each distinct set of eligible hosts."""
 
     def __init__(self) -> None:

@@ -42,7 +42,7 @@ class EntryFormConfig:
         return self.layout
 
 
-class FieldGroup(NamedTuple):
+class Fieldset(NamedTuple):
     title: str
     description: str
     fields: list[forms.BoundField]
@@ -92,7 +92,7 @@ class EntryForm(ConsoleForm):
             raise Invalid("The form is incomplete. Open it again.") from None
         return values
 
-    def groups(self) -> Iterator[FieldGroup]:
+    def groups(self) -> Iterator[Fieldset]:
         """Yield the field groups. A link to a field opens only its group, and a changed or invalid one is open."""
         if focused := self.fields.get(self.focused_field):
             widget = focused.widget.widgets[0] if isinstance(focused.widget, forms.MultiWidget) else focused.widget
@@ -101,7 +101,7 @@ class EntryForm(ConsoleForm):
         for title, paths in self.layout.items():
             is_wanted = self.focused_field in paths if focused else title not in self.collapsed_groups
             is_open = is_wanted or not touched.isdisjoint(paths)
-            yield FieldGroup(title, self.collapsed_groups.get(title, ""), [self[path] for path in paths], is_open)
+            yield Fieldset(title, self.collapsed_groups.get(title, ""), [self[path] for path in paths], is_open)
 
     def get_changes(self) -> FlatValues:
         # In an entry, null means the field's default.

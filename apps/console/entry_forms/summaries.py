@@ -14,14 +14,14 @@ _HIDDEN_STEP_TYPES = ("setViewport", "keyUp")
 _PLAIN_STEP_KEYS = {"do", "selector", "secret"}
 
 
-class Summary(NamedTuple):
+class FieldSummary(NamedTuple):
     facts: dict[str, object]
     is_complete: bool
     """True if the JSON would add nothing to the summary."""
     footer: str = ""
 
 
-def summarise_job(job: job_fields.JobData) -> Summary:
+def summarise_job(job: job_fields.JobData) -> FieldSummary:
     output, condition = job_fields.get_output_choice(job), job_fields.get_condition(job)
     facts: dict[str, object]
     if job.get("params") is None:
@@ -37,7 +37,7 @@ def summarise_job(job: job_fields.JobData) -> Summary:
     facts["Output"] = job_fields.OUTPUTS[output] if output else cells.NOTHING
     facts["Identity"] = cells.plain(job.get("identity"))
     is_short = len(condition) <= 1 and len(cells.as_json(job.get("params"))) <= _MAX_PARAMS_CHARS
-    return Summary(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
+    return FieldSummary(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
 
 
 def _describe_step(step: login_fields.StepData) -> str:
@@ -50,7 +50,7 @@ def _describe_step(step: login_fields.StepData) -> str:
     return cells.spaced(verb.get(kind, f"A step of {kind}"), *([cells.code(target)] if target else []))
 
 
-def summarise_login(login: login_fields.LoginData) -> Summary:
+def summarise_login(login: login_fields.LoginData) -> FieldSummary:
     facts: dict[str, object] = {}
     for name, label in login_fields.LOGIN_CHECKS.items():
         check = job_fields.get_condition(login, name)
@@ -62,10 +62,10 @@ def summarise_login(login: login_fields.LoginData) -> Summary:
     facts["Check page"] = login.get("check_url") or "The job's own"
     facts["Login page"] = login.get("url") or "What its steps open"
     is_plain = all(step.get("do") in ("fill", "click") and step.keys() <= _PLAIN_STEP_KEYS for step in steps)
-    return Summary(facts, is_plain and not more, cells.stacked([*lines, *more]))
+    return FieldSummary(facts, is_plain and not more, cells.stacked([*lines, *more]))
 
 
-BY_FIELD: dict[str, Callable[[Any], Summary]] = {
+BY_FIELD: dict[str, Callable[[Any], FieldSummary]] = {
     "representative": summarise_job,
     "job": summarise_job,
     "login": summarise_login,

@@ -22,7 +22,7 @@ from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.evidence import Threshold
 from apps.rollouts.models import CANARY, Canary, CanaryState, Comparison, ComparisonState
 from apps.rollouts.promotion import canary_metrics, gate
-from apps.rollouts.promotion.gate import Checklist, Fix, Status
+from apps.rollouts.promotion.gate import Fix, GateChecklist, Status
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
 
@@ -37,7 +37,7 @@ def validate_threshold(threshold: Threshold) -> None:
             raise Invalid(f"Must be above 0 and at most {most:g}.", name)
 
 
-def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> None:
+def _require_gate(actor: User, checklist: GateChecklist, *, for_evidence: bool) -> None:
     workload_class = checklist.scope.workload_class
     accounts.require_person(actor, "start a canary")
     if not for_evidence:
@@ -55,7 +55,7 @@ def _require_gate(actor: User, checklist: Checklist, *, for_evidence: bool) -> N
         raise Conflict(f"{checklist.scope} has its evidence already. Start an ordinary canary.")
 
 
-def _choose_hosts(checklist: Checklist, groups: int | None) -> list[Host]:
+def _choose_hosts(checklist: GateChecklist, groups: int | None) -> list[Host]:
     """Choose the canary's hosts, taking one of each shape first."""
     serving = [host for host in checklist.hosts if host.mode == Mode.SERVING]
     firsts = list({host.shape: host for host in reversed(serving)}.values())
@@ -67,7 +67,7 @@ def _choose_hosts(checklist: Checklist, groups: int | None) -> list[Host]:
     return ordered[: groups or len(firsts)]
 
 
-def end_stale_limits(actor: User, checklist: Checklist) -> None:
+def end_stale_limits(actor: User, checklist: GateChecklist) -> None:
     """End limits above the provisional one whose measurement is stale. Live jobs justify only the provisional limit."""
     scope, release = checklist.scope, checklist.release
     limits = limit_services.get_limits_in_force().filter(**scope.lookup, release=release)

@@ -68,7 +68,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Checklist:
+class GateChecklist:
     scope: ClassRegion
     release: Release
     baseline: Release
@@ -88,7 +88,7 @@ class Checklist:
         return kind and kind(f"For {self.scope}: {' '.join(item.message for item in self.unmet)}")
 
 
-def build_checklist(scope: ClassRegion, release: Release, active: Release | None = None) -> Checklist:
+def build_checklist(scope: ClassRegion, release: Release, active: Release | None = None) -> GateChecklist:
     """Check every item of the gate. A caller that has already read the active release may pass it as `active`."""
     in_use = conditions.get_hosts_in_use(scope.workload_class, scope.region)
     holders = list(hosts.live().filter(pk__in=[host.pk for host in in_use], releases=release).order_by("name"))
@@ -111,7 +111,7 @@ def build_checklist(scope: ClassRegion, release: Release, active: Release | None
     if canary and (crossed := canary_metrics.get_figures(canary).crossed):
         items.append(Item("canary", Status.BLOCKED, f"Its canary is past the rollback threshold. {crossed}"))
     items.sort(key=lambda item: _NEED_ORDER.index(item.need))
-    return Checklist(scope, release, baseline, items, holders, canary)
+    return GateChecklist(scope, release, baseline, items, holders, canary)
 
 
 def get_blocking_comparisons(release: Release) -> list[Comparison]:

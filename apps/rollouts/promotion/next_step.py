@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 
 from apps.capacity.models import Measurement
 from apps.rollouts.models import OPEN_STATES, Comparison
-from apps.rollouts.promotion.gate import Checklist, Fix, Item, Status
+from apps.rollouts.promotion.gate import Fix, GateChecklist, Item, Status
 
 DESPITE_REGRESSION = "To ship it anyway:"
 # An acceptance needs an approved limit, and a canary for evidence needs the profiles.
@@ -27,7 +27,7 @@ class NextAction(Enum):
 
 
 @dataclass(frozen=True)
-class Recommendation:
+class RecommendedAction:
     action: NextAction
     item: Item | None = None
     running: Comparison | Measurement | None = None
@@ -40,7 +40,7 @@ class Recommendation:
         return self.regression is not None or not can_advance
 
 
-def get_running_trials(checklist: Checklist) -> dict[Item, Comparison | Measurement]:
+def get_running_trials(checklist: GateChecklist) -> dict[Item, Comparison | Measurement]:
     """Return the running comparison or measurement that may satisfy each unmet item."""
     lookup = {**checklist.scope.lookup, "release": checklist.release}
     by_item: dict[Item, Comparison | Measurement] = {}
@@ -54,23 +54,23 @@ def get_running_trials(checklist: Checklist) -> dict[Item, Comparison | Measurem
     return by_item
 
 
-def recommend(checklist: Checklist, running: dict[Item, Comparison | Measurement]) -> Recommendation:
+def recommend(checklist: GateChecklist, running: dict[Item, Comparison | Measurement]) -> RecommendedAction:
     """Return the next step. `running` is the result of `get_running_trials`."""
     unmet = checklist.unmet
     if (latest := checklist.scope.get_undoable_promotion()) and latest.baseline_id == checklist.release.pk:
-        return Recommendation(NextAction.ROLL_BACK)
+        return RecommendedAction(NextAction.ROLL_BACK)
     if not unmet:
-        return Recommendation(NextAction.PROMOTE if checklist.canary else NextAction.START_CANARY)
+        return RecommendedAction(NextAction.PROMOTE if checklist.canary else NextAction.START_CANARY)
     if failing := next((item for item in unmet if item.need == "canary"), None):
-        return Recommendation(NextAction.STOP_CANARY, failing)
+        return RecommendedAction(NextAction.STOP_CANARY, failing)
     if running:
-        return Recommendation(NextAction.WATCH, *next(iter(running.items())))
+        return RecommendedAction(NextAction.WATCH, *next(iter(running.items())))
     # Where only live jobs can be the evidence, a measurement would not open the gate.
     by_live = {item.shape for item in unmet if item.fixes == (Fix.LIVE,)}
     pointless = [item for item in unmet if item.shape in by_live and item.need in ("measurement", "limit")]
     fixable = [item for item in unmet if item.fixes and item not in pointless]
     if not fixable:
-        return Recommendation(NextAction.AWAIT_LIVE_JOBS, unmet[0])
+        return RecommendedAction(NextAction.AWAIT_LIVE_JOBS, unmet[0])
     first = min(fixable, key=lambda item: _FIX_ORDER.index(item.fixes[0]))
     regression = next((item for item in unmet if item.status == Status.BLOCKED), None)
-    return Recommendation(NextAction.FIX, first, regression=regression)
+    return RecommendedAction(NextAction.FIX, first, regression=regression)

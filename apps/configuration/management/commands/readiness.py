@@ -18,7 +18,7 @@ from apps.policies.models import WorkloadClass
 _STYLES = {CheckStatus.DONE: "green", CheckStatus.TO_DO: "bold yellow", CheckStatus.WAITING: "dim"}
 
 
-def _format_checklist(result: checklist.Checklist) -> Iterator[Text]:
+def _format_checklist(result: checklist.ReadinessChecklist) -> Iterator[Text]:
     for item in result.items:
         yield line(f"{item.status.label:<9}", _STYLES[item.status]) + line(item.check.title, "bold")
         if item.status != CheckStatus.DONE:

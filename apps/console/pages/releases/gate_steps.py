@@ -21,7 +21,7 @@ from apps.policies.models import Release
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.models import Canary, CanaryState, Comparison
 from apps.rollouts.promotion import gate, next_step
-from apps.rollouts.promotion.gate import Checklist, Fix, Item, Status
+from apps.rollouts.promotion.gate import Fix, GateChecklist, Item, Status
 from apps.rollouts.promotion.next_step import NextAction
 
 STEP_LABELS = {
@@ -85,7 +85,7 @@ def with_evidence_links(message: str, rests_on: Mapping[str, int]) -> str:
 
 
 class GateSteps:
-    def __init__(self, user: User, checklist: Checklist) -> None:
+    def __init__(self, user: User, checklist: GateChecklist) -> None:
         self._user, self._checklist = user, checklist
         self._release, self._place = checklist.release, checklist.scope
         self._class = checklist.scope.workload_class
