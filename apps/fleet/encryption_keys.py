@@ -138,9 +138,9 @@ def require_can_decrypt(installation: Installation) -> None:
         )
     if not set(installation.keys_in_use) <= set(_get_own_fingerprints()):
         raise Conflict(
-            "This machine lacks an encryption key that the fleet's data is sealed with. Set LOADLINE_ENCRYPTION_KEYS "
-            "as on the other machines: an old key can go only after `loadline rotate-key`. "
-            "If the key is lost, `loadline adopt keys` gives up what it sealed."
+            "This machine lacks an encryption key that the fleet's data is encrypted with. "
+            "Set LOADLINE_ENCRYPTION_KEYS as on the other machines: an old key can go only after "
+            "`loadline rotate-key`. If the key is lost, `loadline adopt keys` gives up what it encrypted."
         )
 
 
@@ -149,7 +149,7 @@ def _require_others_can_decrypt(keyrings: dict[str, list[str]]) -> None:
     # On a single machine, every process rereads the same key file whenever it needs a key.
     if lacking and not settings.ONE_MACHINE:
         raise Conflict(
-            f"This machine would seal with an encryption key that others lack: {', '.join(lacking)}. "
+            f"This machine would use an encryption key that others lack: {', '.join(lacking)}. "
             "Set LOADLINE_ENCRYPTION_KEYS as on them. To bring in a new key, first restart every machine with it "
             "in second place (OLD,NEW), and only then put it first."
         )

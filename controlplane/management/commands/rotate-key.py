@@ -39,6 +39,6 @@ class Command(ActingCommand):
             raise CannotDecrypt(f"No key here opens: {'; '.join(result.unreadable)}. Add their key, or replace them.")
         if result.outdated_hosts:
             raise Conflict(
-                f"These hosts still seal with an older key: {', '.join(result.outdated_hosts)}. "
+                f"These hosts still encrypt with an older key: {', '.join(result.outdated_hosts)}. "
                 "Restart them with the new key first, then run this again."
             )

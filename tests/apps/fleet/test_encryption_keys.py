@@ -74,7 +74,7 @@ def test_a_key_stays_in_use_while_a_host_encrypts_with_it(start, monkeypatch):
     ):
         start(holder, setting)
     monkeypatch.setenv("LOADLINE_ENCRYPTION_KEYS", "new,old")
-    with pytest.raises(Conflict, match=r"still seal with an older key: b\."):
+    with pytest.raises(Conflict, match=r"still encrypt with an older key: b\."):
         call_command("rotate-key")
     with pytest.raises(Conflict, match="lacks an encryption key"):
         start("a", "new")
