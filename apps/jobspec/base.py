@@ -1,9 +1,9 @@
 """The base model and the field types that all parts of a job share."""
 
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from apps.egress.url_parsing import parse_url
 
@@ -29,6 +29,16 @@ class Model(BaseModel):
     def allow_one(self, *names: str) -> None:
         if len(set_fields := self.get_set_fields(*names)) > 1:
             raise ValueError(f"Give only one of {_format_names(set_fields)}.")
+
+
+def field_check(check: Callable[..., None], *names: str) -> Any:
+    """Return a model validator that applies a check, such as `Model.require_one`, to the named fields."""
+
+    def validate(model: Model) -> Model:
+        check(model, *names)
+        return model
+
+    return model_validator(mode="after")(validate)
 
 
 def _format_names(names: Iterable[str]) -> str:

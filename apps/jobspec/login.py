@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from apps.jobspec.base import Model, Phrase, Selector, Url
+from apps.jobspec.base import Model, Phrase, Selector, Url, field_check
 from apps.jobspec.recording import Recording
 from apps.jobspec.steps import Step
 from apps.jobspec.work import Work, expand_selector
@@ -26,10 +26,7 @@ class Sign(Model):
     title: Phrase | None = None
     """Part of the page's title."""
 
-    @model_validator(mode="after")
-    def _require_condition(self) -> Self:
-        self.require_any("selector", "text", "url", "title")
-        return self
+    _require_condition = field_check(Model.require_any, "selector", "text", "url", "title")
 
 
 GivenSign = Annotated[Sign, BeforeValidator(expand_selector, json_schema_input_type=Selector | Sign)]

@@ -1,13 +1,13 @@
 """The format of a recording, as Chrome DevTools' Recorder exports it."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from apps.egress.url_parsing import parse_url
-from apps.jobspec.base import Model, Name, Script, Text
+from apps.jobspec.base import Model, Name, Script, Text, field_check
 from apps.jobspec.steps import Index, Offset, as_list, validate_strict_json
 
 BLANK = "about:blank"
@@ -99,10 +99,7 @@ class RecordedChange(OnElement):
     secret: Name | None = None
     """In place of `value`: the name of a secret of the job's identity. The job's `secrets` puts it here."""
 
-    @model_validator(mode="after")
-    def _require_value_or_secret(self) -> Self:
-        self.require_one("value", "secret")
-        return self
+    _require_value_or_secret = field_check(Model.require_one, "value", "secret")
 
 
 class RecordedKey(BaseRecorded):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from apps.jobspec.base import FileName, LoadState, Model, Name, Phrase, Pixels, Script, Selector, Text, Url
+from apps.jobspec.base import FileName, LoadState, Model, Name, Phrase, Pixels, Script, Selector, Text, Url, field_check
 from apps.jobspec.outputs import PdfOptions, ScreenshotOptions
 
 Offset = Annotated[float, Field(ge=-10_000_000, le=10_000_000)]
@@ -121,10 +121,7 @@ class Fill(FramedStep):
     secret: Name | None = None
     """In place of `value`: the name of a secret of the job's identity."""
 
-    @model_validator(mode="after")
-    def _require_value_or_secret(self) -> Self:
-        self.require_one("value", "secret")
-        return self
+    _require_value_or_secret = field_check(Model.require_one, "value", "secret")
 
 
 class Select(FramedStep):
@@ -141,10 +138,7 @@ class Select(FramedStep):
     index: Index | None = None
     """The position of an option, from 0."""
 
-    @model_validator(mode="after")
-    def _require_one_choice(self) -> Self:
-        self.require_one("value", "label", "index")
-        return self
+    _require_one_choice = field_check(Model.require_one, "value", "label", "index")
 
 
 class Press(FramedStep):
@@ -179,12 +173,9 @@ class Scroll(FramedStep):
     y: Offset | None = None
     """Pixels to scroll down."""
 
-    @model_validator(mode="after")
-    def _require_destination(self) -> Self:
-        self.require_any("selector", "to", "x", "y")
-        self.allow_one("to", "x")
-        self.allow_one("to", "y")
-        return self
+    _require_destination = field_check(Model.require_any, "selector", "to", "x", "y")
+    _allow_to_or_x = field_check(Model.allow_one, "to", "x")
+    _allow_to_or_y = field_check(Model.allow_one, "to", "y")
 
 
 class WaitFor(FramedStep, Condition):
@@ -250,10 +241,7 @@ class Extract(FramedStep):
     all: bool = False
     """Read a list from every match, without waiting for one."""
 
-    @model_validator(mode="after")
-    def _allow_property_or_attribute(self) -> Self:
-        self.allow_one("property", "attribute")
-        return self
+    _allow_property_or_attribute = field_check(Model.allow_one, "property", "attribute")
 
 
 class ScreenshotStep(FramedStep, ScreenshotOptions):
@@ -290,10 +278,7 @@ class Download(FramedStep):
     name: FileName | None = None
     """The artifact's name; by default the one that the site suggests."""
 
-    @model_validator(mode="after")
-    def _require_selector_or_url(self) -> Self:
-        self.require_one("selector", "url")
-        return self
+    _require_selector_or_url = field_check(Model.require_one, "selector", "url")
 
 
 Step = Annotated[
