@@ -101,10 +101,9 @@ class ImageComparison:
         return AspectResult("dimensions", sum(wrong) >= variation.MIN_DIFFERING_RUNS, summary, wrong)
 
     def _compare_pixels(self) -> AspectResult:
-        by_chance = variation.count_leave_one_out_faults(
-            self._varying, lambda others, run: _subtract_mask(run, _build_mask(others))
+        differs = variation.is_beyond_chance(
+            self._faults, self._varying, lambda others, run: _subtract_mask(run, _build_mask(others)), _TOLERATED_CELLS
         )
-        differs = variation.is_beyond_chance(self._faults, by_chance, _TOLERATED_CELLS)
         shares, varies = [self._get_area_share(faults) for faults in self._faults], self._get_area_share(self._mask)
         shortest = min(self.baseline, key=lambda image: image.size[1])
         factor = image_cells.get_reduction_factor(shortest.size)

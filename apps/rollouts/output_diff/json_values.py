@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from apps.rollouts.output_diff import variation
 from apps.rollouts.output_diff.text import compare_words, count_words
 from apps.rollouts.output_diff.variation import MIN_DIFFERING_RUNS, AspectResult, compare_by_count, is_beyond_chance
 
@@ -28,7 +27,7 @@ def compare_values(baseline: Sequence[Any], candidate: Sequence[Any]) -> list[As
         return [*results, AspectResult("value", False, "Nothing can be told: it varies between baseline runs.")]
     faults = [_find_differing_paths(baseline, value) for value in candidate]
     summary = f"It varies between baseline runs; constant parts that differ: {max(map(len, faults)):,}."
-    differs = is_beyond_chance(faults, variation.count_leave_one_out_faults(baseline, _find_differing_paths), 0)
+    differs = is_beyond_chance(faults, baseline, _find_differing_paths, 0)
     return [*results, AspectResult("value", differs, summary, [bool(fault) for fault in faults])]
 
 

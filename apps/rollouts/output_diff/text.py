@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from apps.rollouts.output_diff.variation import AspectResult, count_leave_one_out_faults, is_beyond_chance
+from apps.rollouts.output_diff.variation import AspectResult, is_beyond_chance
 
 MAX_TEXT_LENGTH = 500_000
 _WORD = re.compile(r"[^\s<>,\"]+")
@@ -38,7 +38,7 @@ def compare_words(baseline: Sequence[Counter[str]], candidate: Sequence[Counter[
     if all(run == baseline[0] for run in baseline):
         faults = [fault | set(run - baseline[0]) for fault, run in zip(faults, candidate, strict=True)]
     is_emptied = min(totals) > _COMMON_WORDS and sum(not run for run in candidate) > 1
-    differs = is_emptied or is_beyond_chance(faults, count_leave_one_out_faults(baseline, find_missing_words), floor)
+    differs = is_emptied or is_beyond_chance(faults, baseline, find_missing_words, floor)
     summary = (
         f"Words that differ: {max(map(len, faults)):,}, against {len(constant):,} that every baseline run has "
         f"and {len(varying):,} that vary{note}."

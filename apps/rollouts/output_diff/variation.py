@@ -47,17 +47,14 @@ def compare_numbers(
     return AspectResult(aspect, sum(wrong) >= MIN_DIFFERING_RUNS, summary, wrong)
 
 
-def count_leave_one_out_faults(runs: Sequence[T], faults: Callable[[list[T], T], Set[Hashable]]) -> list[int]:
-    """Return how many faults each baseline run has when it is compared with the other baseline runs."""
-    if len(runs) < 2:
-        return [0]
-    return [len(faults([*runs[:index], *runs[index + 1 :]], run)) for index, run in enumerate(runs)]
-
-
-def is_beyond_chance(faults: Sequence[Set[Hashable]], by_chance: Sequence[int], floor: float) -> bool:
+def is_beyond_chance(
+    faults: Sequence[Set[Hashable]], baseline: Sequence[T], find: Callable[[list[T], T], Set[Hashable]], floor: float
+) -> bool:
     """Return true if candidate runs share their faults. Random faults fall in different places in each run."""
     if len(faults) < MIN_DIFFERING_RUNS:
         return False
+    # The number of faults that each baseline run has when it is compared with the other baseline runs.
+    by_chance = [len(find([*baseline[:index], *baseline[index + 1 :]], run)) for index, run in enumerate(baseline)]
     in_all = set(faults[0]).intersection(*faults[1:])
     in_two = max(len(one & other) for one, other in combinations(faults, 2))
     return len(in_all) > floor + min(by_chance) or in_two > floor + 2 * max(by_chance)
