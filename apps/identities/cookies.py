@@ -1,11 +1,12 @@
 """Validate cookies by Chromium's rules. It drops some invalid ones silently, and others stop a context opening."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
 from publicsuffixlist import PublicSuffixList
+from pydantic.alias_generators import to_camel
 
 from apps.egress.url_parsing import bracket_ipv6, parse_host, parse_url
 
@@ -51,18 +52,9 @@ class Cookie:
         return (isinstance(parse_host(host), str) and _get_public_suffixes().privatesuffix(host)) or host
 
     def to_playwright(self) -> dict[str, Any]:
-        partition = {"partitionKey": self.partition, "_crHasCrossSiteAncestor": self.cross_site_ancestor}
-        return {
-            "name": self.name,
-            "value": self.value,
-            "domain": self.domain,
-            "path": self.path,
-            "expires": self.expires,
-            "httpOnly": self.http_only,
-            "secure": self.secure,
-            "sameSite": self.same_site,
-            **(partition if self.partition else {}),
-        }
+        fields = {to_camel(name): value for name, value in asdict(self).items()}
+        site, has_ancestor = fields.pop("partition"), fields.pop("crossSiteAncestor")
+        return fields | ({"partitionKey": site, "_crHasCrossSiteAncestor": has_ancestor} if site else {})
 
 
 def parse_cookie(fields: dict[str, Any], now: float) -> Cookie:
