@@ -30,7 +30,7 @@ class OutcomeBuilder:
         self.redact = Redactor(spec.secrets.values())
         self.result_bytes_left = spec.limits.result_mb * MB
         self.artifact_bytes_left = spec.limits.artifacts_mb * MB
-        self._limits = spec.limits
+        self.limits = spec.limits
         works = (spec.work, spec.login.work) if spec.login else (spec.work,)
         self._typed = TypedText.from_recordings(*(work.recording.to_stored_json() for work in works if work.recording))
         self._reserved = {FAILURE_CAPTURE, *(DIAGNOSTIC_NAMES[kind] for kind in spec.work.diagnostics)}
@@ -58,7 +58,7 @@ class OutcomeBuilder:
         self.outcome.failure = replace(failure, message=self._build_warning(failure.code, failure.message).message)
 
     def add_value(self, name: str, value: Any) -> None:
-        value = self._clean_value(value, self._limits.json_depth, f"the value `{name}`")
+        value = self._clean_value(value, self.limits.json_depth, f"the value `{name}`")
         size = len(json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
         self.check_result_size(size)
         self.result_bytes_left -= size
@@ -66,7 +66,7 @@ class OutcomeBuilder:
 
     def check_result_size(self, size: int) -> None:
         if size > self.result_bytes_left:
-            raise limit_exceeded("result_mb", self._limits.result_mb, "The job's result is too large")
+            raise limit_exceeded("result_mb", self.limits.result_mb, "The job's result is too large")
 
     def add_capture(self, name: str, content_type: str, data: ArtifactContent, is_output: bool = False) -> None:
         self.check_artifact_size(len(data))
@@ -83,7 +83,7 @@ class OutcomeBuilder:
 
     def check_artifact_size(self, size: int) -> None:
         if size > self.artifact_bytes_left:
-            raise limit_exceeded("artifacts_mb", self._limits.artifacts_mb, "The job's artifacts are too large")
+            raise limit_exceeded("artifacts_mb", self.limits.artifacts_mb, "The job's artifacts are too large")
 
     def sanitize(self, text: str, max_length: int) -> str:
         """Remove secrets, typed text and URL queries from a page's text, and truncate it."""
@@ -102,7 +102,7 @@ class OutcomeBuilder:
             is_secret = self.redact and type(value) in (int, float) and self.redact.is_secret(str(value))
             return self.redact_and_warn(str(value), where) if is_secret else value
         if depth == 0:
-            raise limit_exceeded("json_depth", self._limits.json_depth, "The value is nested too deeply")
+            raise limit_exceeded("json_depth", self.limits.json_depth, "The value is nested too deeply")
         if isinstance(value, list):
             return [self._clean_value(item, depth - 1, where) for item in value]
         cleaned: dict[str, Any] = {}

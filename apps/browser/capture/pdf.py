@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import re
-from functools import partial
 from typing import Any, Literal
 
 from apps.browser.capture import pdf_header_footer, pdf_iframes, print_layout
@@ -50,10 +49,8 @@ async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: 
             return await _print(tab, chosen.model_copy(update=changed), paper, redacted)
 
     if blank := await pdf_iframes.find_unprintable(tab):
-        screenshotter = Screenshotter(get_effective_device(spec), spec.limits, builder)
-        data = await pdf_iframes.print_with_screenshots(
-            tab, blank, screenshotter, options.animations, partial(print_again, page_ranges="1"), print_again
-        )
+        screenshotter = Screenshotter(get_effective_device(spec), builder)
+        data = await pdf_iframes.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
     await print_layout.end(tab)
     texts = f"{options.header_template} {options.footer_template}"
     if "title" in redacted or any(re.search(rf"\b{name}\b", texts) for name in redacted):

@@ -87,10 +87,9 @@ async def print_with_screenshots(
     blank: list[Iframe],
     screenshotter: Screenshotter,
     animations: str,
-    rehearse: Callable[[], Awaitable[bytes]],
-    print_out: Callable[[], Awaitable[bytes]],
+    reprint: Callable[..., Awaitable[bytes]],
 ) -> bytes:
-    """Print with a screenshot as each blank iframe's background. `rehearse` lays the page out as `print_out` will."""
+    """Print with a screenshot as each blank iframe's background. `reprint` takes the PDF options to change."""
     changes: list[JSHandle] = []
     gauges: dict[Iframe, JSHandle] = {}
     sizes: dict[Iframe, list[int]] = {}
@@ -99,7 +98,7 @@ async def print_with_screenshots(
             with contextlib.suppress(PlaywrightError):  # a removed iframe gets a warning below
                 gauges[iframe] = await iframe.element.evaluate_handle(_MEASURE_ON_PAPER)
                 changes.append(gauges[iframe])
-        await rehearse()
+        await reprint(page_ranges="1")  # lays the page out on the paper, where the iframes are measured
         for iframe, gauge in gauges.items():
             with contextlib.suppress(PlaywrightError):
                 size = await gauge.evaluate("gauge => gauge.size")
@@ -109,7 +108,7 @@ async def print_with_screenshots(
                     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
                     changes.append(await iframe.element.evaluate_handle(_SET_BACKGROUND, source))
                 sizes[iframe] = size
-        data = await print_out()
+        data = await reprint()
         for iframe in blank:
             url = iframe.frame.url
             if iframe not in sizes or iframe.frame.is_detached():

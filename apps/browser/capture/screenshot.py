@@ -20,7 +20,7 @@ from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
 from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.tab import Tab
-from apps.jobspec.attempt import DeviceProfile, JobLimits
+from apps.jobspec.attempt import DeviceProfile
 from apps.jobspec.outputs import ScreenshotOptions
 
 MAX_JPEG_SIDE = 65_500
@@ -45,9 +45,9 @@ _IS_CLIPPED = """element => {
 
 
 class Screenshotter:
-    def __init__(self, device: DeviceProfile, limits: JobLimits, builder: OutcomeBuilder) -> None:
+    def __init__(self, device: DeviceProfile, builder: OutcomeBuilder) -> None:
         self._device = device
-        self._limits = limits
+        self._limits = builder.limits
         self._builder = builder
 
     async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:

@@ -1,13 +1,11 @@
-"""Collects the diagnostics that a job asks for. Nothing here may fail the job."""
+"""Collects the console log and the failed requests, if a job asks for them. Nothing here may fail the job."""
 
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 from playwright.async_api import BrowserContext, ConsoleMessage, Request, Response, WebError
 
-from apps.browser.diagnostics.traces import Trace
 from apps.browser.outcome_builder import DIAGNOSTIC_NAMES, OutcomeBuilder
 from apps.browser.page.network_monitor import RENDERED_TYPES, NetworkMonitor
 from apps.core.units import MB
@@ -49,15 +47,14 @@ class _JsonLog:
 
 
 class DiagnosticsCollector:
-    def __init__(self, spec: AttemptSpec, monitor: NetworkMonitor, builder: OutcomeBuilder, folder: Path) -> None:
+    def __init__(self, spec: AttemptSpec, monitor: NetworkMonitor, builder: OutcomeBuilder) -> None:
         requested = spec.work.diagnostics
         self._monitor = monitor
         self._console = _JsonLog(builder) if "console" in requested else None
         self._requests = _JsonLog(builder) if "failed_requests" in requested else None
-        self._trace = Trace(folder, builder) if "trace" in requested else None
         self._responded: set[Request] = set()
 
-    async def start(self, context: BrowserContext) -> None:
+    def start(self, context: BrowserContext) -> None:
         if self._console:
             context.on("console", self._on_console)
             context.on("weberror", self._on_page_error)
@@ -65,8 +62,6 @@ class DiagnosticsCollector:
             context.on("response", self._on_response)
             context.on("requestfailed", self._on_failed)
             context.on("requestfinished", lambda request: self._responded.discard(request))
-        if self._trace:
-            await self._trace.start(context)
 
     def stop(self) -> None:
         """Save the logs. Call this before the gate is shut, which makes the remaining requests fail."""
@@ -78,15 +73,6 @@ class DiagnosticsCollector:
                     self._log_request(request, "unanswered", "It had no answer when the job ended.", began=began)
             self._requests.save_as(DIAGNOSTIC_NAMES["failed_requests"])
         self._console = self._requests = None
-
-    async def save_trace(self, is_responsive: bool) -> None:
-        if self._trace:
-            await self._trace.save(is_responsive)
-
-    async def clean_up(self) -> None:
-        """Delete the trace's files. Call this after the context has closed, when the driver no longer writes them."""
-        if self._trace:
-            await self._trace.remove()
 
     def _on_console(self, message: ConsoleMessage) -> None:
         if self._console and not self._monitor.is_logging_in:

@@ -48,6 +48,7 @@ class Trace:
         self._builder.warn("diagnostics_cut", f"{_NAME} could not be saved.")
 
     async def remove(self) -> None:
+        """Delete the trace's files. Call this after the context has closed, when the driver no longer writes them."""
         if self._recording:
             self._recording.cancel()
         await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)

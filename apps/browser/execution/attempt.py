@@ -15,6 +15,7 @@ from apps.browser.chromium import renderer_crashes, service_crashes
 from apps.browser.chromium.launch import PING_S, Chromium
 from apps.browser.chromium.memory_watchdog import SuspectKill
 from apps.browser.diagnostics.collector import DiagnosticsCollector
+from apps.browser.diagnostics.traces import Trace
 from apps.browser.execution.context_pool import ContextPool
 from apps.browser.execution.job_context import CLOSE_S, ContextKey, JobContext
 from apps.browser.login import inflight_requests, storage_state
@@ -85,7 +86,8 @@ class _AttemptRunner:
         self._gate = job_context.gate
         self._builder, self._outcome = builder, builder.outcome
         self._monitor = NetworkMonitor(spec, job_context.gate, builder)
-        self._diagnostics = DiagnosticsCollector(spec, self._monitor, builder, chromium.folder)
+        self._diagnostics = DiagnosticsCollector(spec, self._monitor, builder)
+        self._trace = Trace(chromium.folder, builder) if "trace" in spec.work.diagnostics else None
         self._suspect_kill: SuspectKill | None = None
         self._job_runner: StepRunner | None = None
         self._relogin: ReloginHandler | None = None
@@ -106,7 +108,8 @@ class _AttemptRunner:
                     if self._gate_shutdown:
                         await self._gate_shutdown
                     await self._save_session(self._runner, self._spec.session)
-            await self._diagnostics.save_trace(self._is_responsive)
+            if self._trace:
+                await self._trace.save(self._is_responsive)
             if self._spec.before_close and not self._outcome.failure:
                 self._spec.before_close(self._outcome)
         finally:
@@ -117,7 +120,8 @@ class _AttemptRunner:
             with self._timed("close"):
                 within_s = CLOSE_S if self._is_responsive else CANCEL_S
                 self._outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
-                await self._diagnostics.clean_up()
+                if self._trace:
+                    await self._trace.remove()
         if self._suspect_kill and self._runner:
             verdict = await renderer_crashes.wait_for_verdict(self._suspect_kill)
             self._builder.fail(self._runner.add_step_number(verdict))
@@ -198,7 +202,9 @@ class _AttemptRunner:
             if spec.session is not None:
                 self._inflight = inflight_requests.InflightRequests(context)
             await interception.prepare_context(context, spec, monitor)
-            await self._diagnostics.start(context)
+            self._diagnostics.start(context)
+            if self._trace:
+                await self._trace.start(context)
             tab = await Tab.from_blank(blank, spec, monitor)
             await storage_state.load_session(tab, spec.session or {})
         lease.enter(ContextPhase.ACTIVE)

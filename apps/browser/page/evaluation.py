@@ -7,7 +7,6 @@ from playwright.async_api import Frame, Locator
 
 from apps.browser.failures import job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
-from apps.jobspec.attempt import JobLimits
 from apps.jobspec.steps import Evaluate, Extract
 
 # A value is measured in the page, so that one too large never reaches the driver or the worker.
@@ -71,29 +70,29 @@ _EXTRACT = f"""(found, [property, attribute, room]) => {{
 }}"""
 
 
-async def evaluate(frame: Frame, step: Evaluate, builder: OutcomeBuilder, limits: JobLimits) -> None:
-    arguments = [step.script, json.dumps(step.arg), bool(step.as_), builder.result_bytes_left, limits.json_depth]
-    packed = await frame.evaluate(_EVALUATE, arguments)
+async def evaluate(frame: Frame, step: Evaluate, builder: OutcomeBuilder) -> None:
+    limits = builder.result_bytes_left, builder.limits.json_depth
+    packed = await frame.evaluate(_EVALUATE, [step.script, json.dumps(step.arg), bool(step.as_), *limits])
     if step.as_:
-        builder.add_value(step.as_, _unpack(packed, builder, limits))
+        builder.add_value(step.as_, _unpack(packed, builder))
 
 
 async def is_truthy(frame: Frame, script: str) -> bool:
     return bool(await frame.evaluate(_IS_TRUTHY, script))
 
 
-async def extract(matches: Locator, step: Extract, builder: OutcomeBuilder, limits: JobLimits) -> None:
+async def extract(matches: Locator, step: Extract, builder: OutcomeBuilder) -> None:
     read = matches.evaluate_all if step.all else matches.first.evaluate
     packed = await read(_EXTRACT, [step.property, step.attribute, builder.result_bytes_left])
-    builder.add_value(step.as_, _unpack(packed, builder, limits))
+    builder.add_value(step.as_, _unpack(packed, builder))
 
 
-def _unpack(packed: dict[str, str], builder: OutcomeBuilder, limits: JobLimits) -> Any:
+def _unpack(packed: dict[str, str], builder: OutcomeBuilder) -> Any:
     match packed.get("problem"):
         case "size":
             builder.check_result_size(builder.result_bytes_left + 1)
         case "depth":
-            raise limit_exceeded("json_depth", limits.json_depth, "The value is nested too deeply")
+            raise limit_exceeded("json_depth", builder.limits.json_depth, "The value is nested too deeply")
         case "cycle":
             raise job_failed("result_invalid", "The value refers to itself, which JSON cannot express.")
         case "node":

@@ -77,7 +77,7 @@ class StepRunner:
     @property
     def screenshotter(self) -> Screenshotter:
         device = self._replay.windows.get_device(self.tab) if self._replay else get_effective_device(self._spec)
-        return Screenshotter(device, self._spec.limits, self._builder)
+        return Screenshotter(device, self._builder)
 
     @property
     def tab(self) -> Tab:
@@ -241,9 +241,9 @@ class StepRunner:
                 await self._expectation.wait(frame)
             case steps.Evaluate():
                 self._awaited = "the script to finish"
-                await evaluation.evaluate(frame, step, builder, self._spec.limits)
+                await evaluation.evaluate(frame, step, builder)
             case steps.Extract():
-                await evaluation.extract(target, step, builder, self._spec.limits)
+                await evaluation.extract(target, step, builder)
             case steps.ScreenshotStep():
                 await self._screenshot(step, frame, step.name or default_name)
             case steps.PdfStep():
