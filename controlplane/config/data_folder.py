@@ -11,7 +11,7 @@ import environ
 import platformdirs
 
 from apps.core.errors import Conflict, Invalid, Unavailable
-from controlplane import files
+from apps.core.system import files
 
 FORMAT = 1
 """The folder's format. It implies the embedded PostgreSQL's major version, 18, since no other can open its files."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from apps.configuration import startup_banner
 from apps.core.errors import Refusal
-from controlplane import files
+from apps.core.system import files
 from controlplane.config.listen_address import ListenAddress
 from controlplane.launcher.credentials import BannerCredentials
 from controlplane.launcher.supervisor import print_status

@@ -9,8 +9,8 @@ from pathlib import Path
 from apps.configuration import startup_banner
 from apps.core.models import TemporaryPassword
 from apps.core.rendering.formats import format_utc
+from apps.core.system import files
 from apps.policies import admin_password, permissions
-from controlplane import files
 from controlplane.config.data_folder import DataFolder
 
 

@@ -11,12 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 from apps.core.errors import Unavailable
-from apps.core.system import processes
-from apps.core.system.processes import ProcessRef
-from controlplane import files
+from apps.core.system import files, processes
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 
 LOADLINE = (sys.executable, "-m", "controlplane")
@@ -76,13 +72,13 @@ class Service:
         if process := files.read_pid_file(self.pid_file):
             self.tree.add(process)
             self.tree.refresh()
-            _send_signal(process, signal.SIGTERM)
-            _send_signal(process, signal.SIGCONT)
+            process.kill(signal.SIGTERM)
+            process.kill(signal.SIGCONT)
             deadline = time.monotonic() + self.stop_s
             hurried = False
             while not processes.wait_for_exit([process], _TICK_S) and time.monotonic() < deadline:
                 if not hurried and (hurried := hurry()):
-                    _send_signal(process, signal.SIGTERM)
+                    process.kill(signal.SIGTERM)
                     deadline = min(deadline, time.monotonic() + 10)
         processes.kill(self.tree.members)
         if self.child:
@@ -172,9 +168,3 @@ def _signal_socket() -> Iterator[socket.socket]:
             yield reader
         finally:
             signal.set_wakeup_fd(-1)
-
-
-def _send_signal(process: ProcessRef, number: int) -> None:
-    if running := process.find():
-        with contextlib.suppress(psutil.Error):
-            running.send_signal(number)

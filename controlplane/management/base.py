@@ -18,7 +18,7 @@ from django.core.management.base import CommandParser
 from apps.core.errors import Conflict, Invalid, Refusal, Unavailable
 from apps.core.management.base import ActingCommand
 from apps.core.rendering.formats import escape_unprintable, format_duration
-from controlplane import files
+from apps.core.system import files
 
 STALLED_S = 600
 
@@ -127,6 +127,6 @@ def open_output(name: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
         if path.exists() and not overwrite:  # it was created during the backup
             raise exists
         Path(temporary).replace(path)
-        files.sync_folder(path.parent)
+        files.sync_to_disk(path.parent)
     finally:
         Path(temporary).unlink(missing_ok=True)

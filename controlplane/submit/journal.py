@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from apps.core.errors import Conflict
-from controlplane import files
+from apps.core.system import files
 from controlplane.client.atomic_write import TEMPORARY_FILE_PATTERN
 
 FILE_NAME = "loadline-journal.jsonl"
@@ -92,5 +92,5 @@ class Journal:
         self._append({"run": run})
         # The idempotency keys depend on this line, so it must be on the disk before any job is sent.
         os.fsync(self._file)
-        files.sync_folder(self._path.parent)
+        files.sync_to_disk(self._path.parent)
         return run

@@ -14,9 +14,9 @@ from django.conf import settings
 from django.db import connection
 
 from apps.core.errors import Unavailable
+from apps.core.system import files
 from apps.core.system.processes import ProcessRef
 from apps.jobs.waiters import job_waiters
-from controlplane import files
 from controlplane.config.data_folder import DataFolder
 from controlplane.config.listen_address import ListenAddress
 from controlplane.web import thread_pools

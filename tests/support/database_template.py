@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from controlplane import files
+from apps.core.system import files
 from controlplane.config.data_folder import DataFolder
 
 FOLDER_VARIABLE = "_LOADLINE_TEST_TEMPLATE"

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from controlplane import files
+from apps.core.system import files
 from tests.support.system import CHECKOUT
 
 COMMITS = {"0.1.0": "93db2e2"}

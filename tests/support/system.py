@@ -18,9 +18,8 @@ import httpx
 import psutil
 import psycopg
 
-from apps.core.system import processes
+from apps.core.system import files, processes
 from apps.core.system.processes import ProcessRef
-from controlplane import files
 from controlplane.config.data_folder import DataFolder
 from tests.support import database_template
 from tests.support.waiting import until

@@ -1,7 +1,6 @@
 """The storage backend for a folder."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from django.core.files import File
 from django.core.files.storage import FileSystemStorage
 
 from apps.core.storage.errors import StorageUnavailable
+from apps.core.system.files import sync_to_disk
 
 
 @contextlib.contextmanager
@@ -40,10 +40,6 @@ class DurableStorage(FileSystemStorage):
     def save(self, name: str | None, content: Any, max_length: int | None = None) -> str:
         name = super().save(name, content, max_length)
         path = Path(self.path(name))
-        for written in (path, path.parent):
-            descriptor = os.open(written, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        sync_to_disk(path)
+        sync_to_disk(path.parent)
         return name

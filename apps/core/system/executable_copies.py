@@ -1,15 +1,17 @@
 """Content-addressed copies of the programs that Loadline runs, so that a package upgrade cannot change them."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
+
+from apps.core.system.files import lock, sync_to_disk
 
 SYSTEM_FOLDER = Path("/var/lib/loadline")
 _BUNDLE_SUFFIX = ".app"
@@ -124,12 +126,9 @@ def _note_file(key: str) -> Path:
     return get_root() / "notes" / hashlib.sha256(os.fsencode(key)).hexdigest()
 
 
-@contextlib.contextmanager
-def _locked() -> Iterator[None]:
+def _locked() -> BinaryIO:
     make_public_folder(get_root())
-    with os.fdopen(os.open(get_root() / "lock", os.O_CREAT | os.O_RDWR, 0o600)) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return lock(get_root() / "lock")
 
 
 @contextlib.contextmanager
@@ -188,5 +187,4 @@ def _copy_files(source: Path, files: Sequence[Path], target: Path) -> None:
         shutil.copyfile(source / file, target / file)
         (target / file).chmod(0o755 if (source / file).stat().st_mode & 0o100 else 0o644)
         # A power cut must not leave an empty file in a folder that is named after its content.
-        with (target / file).open("rb") as written:
-            os.fsync(written)
+        sync_to_disk(target / file)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -46,10 +47,11 @@ class ProcessRef(NamedTuple):
                 return process
         return None
 
-    def kill(self) -> None:
+    def kill(self, signal_number: int = signal.SIGKILL) -> None:
+        """Send the signal, if the process is still running."""
         if process := self.find():
             with contextlib.suppress(psutil.Error):
-                process.kill()
+                process.send_signal(signal_number)
 
 
 def _read_stat(pid: int) -> _ProcessStat | None:

@@ -10,7 +10,7 @@ from apps.configuration import key_rotation
 from apps.core.encryption import CannotDecrypt
 from apps.core.errors import Conflict
 from apps.core.management.base import ActingCommand
-from controlplane import files
+from apps.core.system import files
 from controlplane.config.data_folder import DataFolder
 
 

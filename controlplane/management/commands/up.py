@@ -7,9 +7,9 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Conflict
+from apps.core.system import files
 from apps.machine import sandbox
 from apps.machine.browser_builds import BrowserMissing, find_browser
-from controlplane import files
 from controlplane.config.data_folder import DataFolder
 from controlplane.config.listen_address import ListenAddress
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres

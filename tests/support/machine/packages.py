@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from apps.core.system import files
 from apps.machine.browser_builds import install_packages
-from controlplane import files
 
 
 def find_or_install(name, package):

@@ -17,11 +17,12 @@ def write_private(path: Path, content: bytes) -> None:
         temporary.flush()
         os.fsync(temporary)
     Path(temporary.name).replace(path)
-    sync_folder(path.parent)
+    sync_to_disk(path.parent)
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_to_disk(path: Path) -> None:
+    """Call fsync on a file or a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
