@@ -10,7 +10,7 @@ from django import db
 from django.conf import settings
 from django.db import connection
 
-from apps.console import live
+from apps.console.live import consumer, hub
 from apps.core.db import outages
 from apps.core.db.connections import WEB_POOL_SIZE, Connection
 from apps.core.events import event_log, pg_listener
@@ -66,7 +66,7 @@ application = PublicUrlMiddleware(_route, settings.PUBLIC_URL, settings.TRUSTED_
 async def _websocket(scope: Message, receive: Receive, send: Send) -> None:
     if permit := requests_in_progress.try_acquire():
         with permit:
-            await live.application(scope, receive, send)
+            await consumer.application(scope, receive, send)
     else:
         await send({"type": "websocket.close"})
 
@@ -108,7 +108,7 @@ async def _listen(has_events: asyncio.Event) -> None:
             # Replace the pool's connections after an outage, or requests would find the dead ones one by one.
             await asyncio.to_thread(lambda: connection.pool.drain())  # type: ignore[attr-defined]
         job_waiters.on_notification(notification)
-        live.handle_notification(notification)
+        hub.handle_notification(notification)
         if notification.kind in event_types.MESSAGES:
             has_events.set()
 

@@ -52,7 +52,7 @@ _PRIVATE = [
 ]
 
 
-class Scope(Enum):
+class AddressScope(Enum):
     PUBLIC = auto()
     PRIVATE = auto()
     SPECIAL = auto()
@@ -65,15 +65,15 @@ def parse_address(text: str) -> Address:
     return _last_32_bits(address) if address in MAPPED else address
 
 
-def get_scope(address: Address) -> Scope:
+def get_scope(address: Address) -> AddressScope:
     if address in _NAT64:
         # On an IPv6-only network this is how every IPv4 site resolves.
-        return Scope.PUBLIC if get_scope(_last_32_bits(address)) is Scope.PUBLIC else Scope.SPECIAL
+        return AddressScope.PUBLIC if get_scope(_last_32_bits(address)) is AddressScope.PUBLIC else AddressScope.SPECIAL
     if _is_in_any(address, _SPECIAL):
-        return Scope.SPECIAL
+        return AddressScope.SPECIAL
     if _is_in_any(address, _PRIVATE):
-        return Scope.PRIVATE
-    return Scope.PUBLIC if address.version == 4 or address in _GLOBAL_UNICAST else Scope.SPECIAL
+        return AddressScope.PRIVATE
+    return AddressScope.PUBLIC if address.version == 4 or address in _GLOBAL_UNICAST else AddressScope.SPECIAL
 
 
 def get_effective_address(address: Address) -> Address:

@@ -10,7 +10,7 @@ from functools import cache
 from publicsuffixlist import PublicSuffixList
 
 from apps.core.failures import ErrorKind, Failure
-from apps.egress.ip_ranges import Address, Scope, get_effective_address, get_scope
+from apps.egress.ip_ranges import Address, AddressScope, get_effective_address, get_scope
 from apps.egress.route_rules import RouteRules, build_allow_command, get_entries
 from apps.egress.rule_entries import RuleEntry
 from apps.egress.url_parsing import Target
@@ -63,7 +63,7 @@ def _lists_name(entry: RuleEntry, target: Target) -> bool:
 
 
 def _lists_address(entry: RuleEntry, address: Address) -> bool:
-    if get_scope(address) is not Scope.PUBLIC:
+    if get_scope(address) is not AddressScope.PUBLIC:
         return entry.has_address(address)
     # A range of NAT64 addresses is narrow for IPv6, and yet can hold all of IPv4.
     return _is_narrow_range(entry) and entry.has_address(get_effective_address(address))

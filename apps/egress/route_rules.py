@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from apps.egress.ip_ranges import Address, Scope, get_scope
+from apps.egress.ip_ranges import Address, AddressScope, get_scope
 from apps.egress.rule_entries import RuleEntry, parse_rule_entry
 from apps.egress.url_parsing import Target, get_target, is_localhost
 
@@ -83,7 +83,7 @@ def check_addresses(rules: RouteRules, target: Target, addresses: Sequence[Addre
         raise _on_deny_list(rules, target)
     if allowed := [address for address in addresses if _is_allowed(rules, target, address)]:
         return allowed
-    if any(get_scope(address) is Scope.PUBLIC for address in addresses):
+    if any(get_scope(address) is AddressScope.PUBLIC for address in addresses):
         raise _not_on_allow_list(rules, target)
     raise _not_public(rules, target, addresses)
 
@@ -93,10 +93,10 @@ def _is_allowed(rules: RouteRules, target: Target, address: Address) -> bool:
     private = get_entries(rules.allow_private, target)
     if any(entry.has_address(address) for entry in private):
         return True
-    if scope is Scope.PUBLIC:
+    if scope is AddressScope.PUBLIC:
         listed = private + get_entries(rules.allow, target)
         return not rules.allow or any(entry.has_name(target.host) or entry.covers(address) for entry in listed)
-    return scope is Scope.PRIVATE and any(entry.has_name(target.host) for entry in private)
+    return scope is AddressScope.PRIVATE and any(entry.has_name(target.host) for entry in private)
 
 
 def get_entries(texts: tuple[str, ...], target: Target) -> list[RuleEntry]:
@@ -118,7 +118,7 @@ def _not_on_allow_list(rules: RouteRules, target: Target) -> DestinationDenied:
 
 
 def _not_public(rules: RouteRules, target: Target, addresses: Sequence[Address]) -> DestinationDenied:
-    if any(get_scope(address) is Scope.PRIVATE for address in addresses):
+    if any(get_scope(address) is AddressScope.PRIVATE for address in addresses):
         description = "a private address"
         entry = Target("localhost", target.port) if is_localhost(target.host) else target
     else:

@@ -27,7 +27,7 @@ class GroupKind(NamedTuple):
     reservation_id: int | None = None
 
 
-class ClassDemand(NamedTuple):
+class ClassJobs(NamedTuple):
     """One class's jobs for one kind of group."""
 
     jobs: int
@@ -60,7 +60,7 @@ class GroupPlan:
     """The reason for draining, by group id. It is empty for a retiring group, which already has one."""
 
 
-def count_groups_needed(demands: Sequence[ClassDemand]) -> int:
+def count_groups_needed(demands: Sequence[ClassJobs]) -> int:
     """Return how many groups the jobs would fill, counting only as many jobs as the host can run at once."""
     jobs = [(min(count, limit.per_host, limit.ceiling or count), limit) for count, limit in demands]
     host_share = sum(count / limit.carried for count, limit in jobs)

@@ -321,7 +321,7 @@ CLOSE_ATTEMPT = """
     WHERE id = %(attempt)s
 """
 
-# The API's reads of a job
+# The API's reads of a job. A client makes them for every job, and through the ORM they take four times the CPU.
 
 JOB_RELATIONS: dict[str, ModelColumns] = {
     "workload_class": ModelColumns(WorkloadClass, "class", only=["id", "name", "owner"]),

@@ -35,4 +35,4 @@ def _require_storage() -> None:
         if not Installation.objects.get().storage_is_marked:
             raise
         # Web only reads artifacts, and its other work should continue through an outage of the storage.
-        logger.warning("%s Web starts without having checked that it is the fleet's.", error)
+        logger.warning("%s Web starts without having checked that the fleet uses the same storage.", error)

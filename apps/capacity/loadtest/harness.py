@@ -18,7 +18,7 @@ from apps.core.events import event_log
 from apps.core.rendering.formats import pluralize
 from apps.core.states import Mode
 from apps.fleet import group_planning, groups
-from apps.fleet.group_planning import ClassDemand
+from apps.fleet.group_planning import ClassJobs
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Group, GroupState, Reservation
 from apps.jobs import retention
@@ -116,9 +116,9 @@ class TrialHarness:
         """Set the trial limits, and wait until the host has exactly the groups that they need."""
         by_class = {trial.workload_class.pk: limit for trial, limit in limits.items()}
         reservations.set_trial_limits(self.reservation, release, by_class)
-        demands: dict[str, list[ClassDemand]] = {}
+        demands: dict[str, list[ClassJobs]] = {}
         for trial, limit in limits.items():
-            demands.setdefault(trial.workload_class.pool, []).append(ClassDemand(limit.per_host, limit))
+            demands.setdefault(trial.workload_class.pool, []).append(ClassJobs(limit.per_host, limit))
         wanted = {pool: group_planning.count_groups_needed(members) if pool else 1 for pool, members in demands.items()}
         began, deadline = self.now, time.monotonic() + _LAUNCH_TIMEOUT_S + 5 * sum(wanted.values())
         target = self.reservation.pk, release.pk, GroupState.ACTIVE

@@ -97,9 +97,7 @@ def _choose_mark_for_bucket(bucket: "BucketStorage", installation: Installation,
                 Installation.objects.update(storage_mark=mark)
                 _record_address()
     if installation.storage_is_marked:
-        logger.warning(
-            "The object %s was missing from the bucket, and is written again. Check its lifecycle rules.", NAME
-        )
+        logger.warning("Rewrote the missing storage marker %s. Check the bucket's lifecycle rules.", NAME)
     return mark
 
 

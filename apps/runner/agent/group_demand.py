@@ -8,7 +8,7 @@ from django.db.models.functions import Now
 
 from apps.core.states import Mode
 from apps.fleet import hosts
-from apps.fleet.group_planning import ClassDemand, GroupKind, count_groups_needed, get_max_groups
+from apps.fleet.group_planning import ClassJobs, GroupKind, count_groups_needed, get_max_groups
 from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import Host, Peak
 from apps.jobs.lifecycle import leases
@@ -53,7 +53,7 @@ def calculate(
         waiting = claimable.for_trials(host.pk, None).count_waiting(largest_limit) | waiting
     running = Counter(leases.holding_slots().filter(group__host=host).values_list("job__workload_class", flat=True))
     pools = {workload_class.pk: workload_class.pool for workload_class in classes}
-    demands: dict[GroupKind, list[ClassDemand]] = defaultdict(list)
+    demands: dict[GroupKind, list[ClassJobs]] = defaultdict(list)
     groups_at_limit = 0
     for class_id in [pk for pk in dict.fromkeys([*waiting, *pools]) if pk in pools]:
         pool = pools[class_id]
@@ -63,8 +63,8 @@ def calculate(
             is_at_limit = class_id in at_limit and bool(pool or not reservation_id)
             group_limit = limit if pool else replace(limit, per_group=1)
             kind = GroupKind(release_id, pool, reservation_id)
-            demands[kind].append(ClassDemand(limit.per_host if is_at_limit else jobs, group_limit))
-            groups_at_limit = max(groups_at_limit, count_groups_needed([ClassDemand(limit.per_host, group_limit)]))
+            demands[kind].append(ClassJobs(limit.per_host if is_at_limit else jobs, group_limit))
+            groups_at_limit = max(groups_at_limit, count_groups_needed([ClassJobs(limit.per_host, group_limit)]))
 
     groups = {kind: count_groups_needed(kind_demands) for kind, kind_demands in demands.items()}
     limits = {kind: max(demand.limit.per_group for demand in kind_demands) for kind, kind_demands in demands.items()}

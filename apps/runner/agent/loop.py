@@ -119,7 +119,7 @@ class Agent:
         sample = self._sampler.sample(snapshot.group for snapshot in self._snapshots)
         pace = start_pacing.compute_pace(sample, self._host.emergency_memory, self._host.shortage)
         if pace.shortage and pace.shortage != self._host.shortage:
-            logger.warning("The host %s is short of %s, and starts nothing until that ends.", self._host, pace.shortage)
+            logger.warning("The host %s is short of %s, so it has stopped starting jobs.", self._host, pace.shortage)
         return hosts.heartbeat(self._host, sample, pace, own_processes)
 
     def _reconcile(self) -> None:

@@ -56,8 +56,7 @@ def _prepare_host(host: Host, previous: Host | None, build: browser_builds.Build
     host.releases.set(runnable := inventory.get_runnable_releases())
     if (default := Release.objects.default()) not in runnable:
         logger.warning(
-            "This machine lacks the release %s. It is not ready, and runs only trials and canaries, "
-            "until what it holds is promoted.",
+            "This machine lacks the release %s. It runs only trial jobs and canaries until its browser is promoted.",
             default,
         )
     elif installed_release and installed_release.state == ReleaseState.CANDIDATE:

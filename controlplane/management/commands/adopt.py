@@ -1,5 +1,3 @@
-"""`loadline adopt`: make this machine's storage or keys the fleet's."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

@@ -1,5 +1,3 @@
-"""`loadline backup`: write all stored data to one encrypted file."""
-
 import dataclasses
 import sys
 from collections.abc import Iterator

@@ -1,5 +1,3 @@
-"""`loadline confirm-keys`: record that a copy of the keys is kept off this machine."""
-
 from typing import Any
 
 from django.conf import settings

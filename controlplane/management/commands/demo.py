@@ -1,5 +1,3 @@
-"""`loadline demo`: run the tour on a temporary system."""
-
 import dataclasses
 import json
 import math

@@ -1,5 +1,3 @@
-"""`loadline doctor`: check that this machine can run Loadline."""
-
 import asyncio
 import dataclasses
 import json

@@ -1,5 +1,3 @@
-"""`loadline restore`: fill an empty system from a backup."""
-
 import dataclasses
 import shlex
 from collections.abc import Iterator

@@ -1,5 +1,3 @@
-"""`loadline rotate-key`: encrypt stored data again with a new key."""
-
 import os
 import secrets
 from typing import Any

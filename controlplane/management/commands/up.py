@@ -1,5 +1,3 @@
-"""`loadline up`: run the database, web and a worker on this machine."""
-
 import contextlib
 import os
 from typing import Any

@@ -1,5 +1,3 @@
-"""`loadline web`: serve the API and the console."""
-
 import asyncio
 import signal
 import sys

@@ -1,5 +1,3 @@
-"""`loadline worker`: run this machine as a host."""
-
 import contextlib
 import signal
 from typing import Any

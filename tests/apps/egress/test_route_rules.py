@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apps.egress.ip_ranges import Scope, get_scope, parse_address
+from apps.egress.ip_ranges import AddressScope, get_scope, parse_address
 from apps.egress.proxy_url import Proxy, parse_proxy
 from apps.egress.route_rules import DestinationDenied, RouteRules, check_addresses, get_denial_reason, parse_destination
 from apps.egress.url_parsing import get_target, parse_url
@@ -141,7 +141,7 @@ def test_the_default_route_reaches_public_addresses():
 def test_wrapping_an_address_in_ipv6_never_makes_it_public(address):
     for prefix in ("::ffff:0:0", "64:ff9b::"):
         wrapped = parse_address(str(IPv6Address(prefix) + int(address)))
-        assert (get_scope(wrapped) is Scope.PUBLIC) == (get_scope(address) is Scope.PUBLIC)
+        assert (get_scope(wrapped) is AddressScope.PUBLIC) == (get_scope(address) is AddressScope.PUBLIC)
 
 
 def test_the_fix_is_safe_to_paste_into_a_shell():

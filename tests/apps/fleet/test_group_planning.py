@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apps.fleet import group_planning
-from apps.fleet.group_planning import ClassDemand, GroupKind, GroupLoad, GroupPhase, count_groups_needed
+from apps.fleet.group_planning import ClassJobs, GroupKind, GroupLoad, GroupPhase, count_groups_needed
 from apps.fleet.limits import EffectiveLimit, build_provisional
 
 RELEASE = 1
@@ -20,20 +20,17 @@ def plan(waiting, groups, limit, **options):
     for pool, jobs in waiting.items():
         allowed = build_provisional(limit) if pool else EffectiveLimit(limit, 1, limit)
         running = sum(group.busy for group in groups if pool and group.kind == pool)
-        needed[GroupKind(RELEASE, pool)] = count_groups_needed([ClassDemand(jobs + running, allowed)])
+        needed[GroupKind(RELEASE, pool)] = count_groups_needed([ClassJobs(jobs + running, allowed)])
     loads = [replace(group, kind=GroupKind(RELEASE, group.kind)) for group in groups]
     decided = group_planning.plan_groups(needed, loads, group_planning.get_max_groups(limit), **options)
     return group_planning.GroupPlan([kind.pool for kind in decided.open], decided.drain)
 
 
 def test_groups_are_counted_by_each_class_s_own_part_of_one():
-    assert count_groups_needed([ClassDemand(99, EffectiveLimit(12, 4, 12))]) == 3
+    assert count_groups_needed([ClassJobs(99, EffectiveLimit(12, 4, 12))]) == 3
+    assert count_groups_needed([ClassJobs(2, EffectiveLimit(12, 4, 12)), ClassJobs(4, EffectiveLimit(16, 8, 16))]) == 1
     assert (
-        count_groups_needed([ClassDemand(2, EffectiveLimit(12, 4, 12)), ClassDemand(4, EffectiveLimit(16, 8, 16))]) == 1
-    )
-    assert (
-        count_groups_needed([ClassDemand(99, EffectiveLimit(12, 4, 12)), ClassDemand(99, EffectiveLimit(16, 8, 16))])
-        == 3
+        count_groups_needed([ClassJobs(99, EffectiveLimit(12, 4, 12)), ClassJobs(99, EffectiveLimit(16, 8, 16))]) == 3
     )
 
 

@@ -1,4 +1,4 @@
-"""Each SQL form of "queued" selects the same jobs as `Job.objects.queued()`."""
+"""The hand-written SQL for jobs gives the same results as the ORM."""
 
 import pytest
 from django.db import connection
@@ -6,10 +6,13 @@ from django.db.models.functions import Now
 from django.test.utils import CaptureQueriesContext
 
 from apps.core.db import raw_sql
+from apps.core.failures import ErrorKind, Failure
 from apps.jobs import sql
 from apps.jobs.lifecycle import transitions
 from apps.jobs.models import OPEN_STATES, Job, JobState
-from tests.support.factories.records import add_class, submit
+from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.outcome import Capture
+from tests.support.factories.records import Api, add_class, finish, submit
 
 
 @pytest.fixture
@@ -51,3 +54,23 @@ def test_marking_jobs_for_cancellation_locks_the_unfinished_ones_in_queue_order(
     assert update.replace('"', "").endswith("ORDER BY U0.queued_at ASC, U0.created_at ASC FOR NO KEY UPDATE)")
     assert {job.state for job in Job.objects.exclude(cancel_requested_at=None)} == set(OPEN_STATES)
     assert Job.objects.overdue().count() == 2
+
+
+def test_a_job_read_by_itself_is_the_same_as_in_the_list(admin, group):
+    api = Api(admin)
+    submit()
+    finish(claim_job(group), captures=[Capture("screenshot.png", "image/png", b"pixels", is_output=True)])
+    submit()
+    failed = finish(claim_job(group), failure=Failure(ErrorKind.APPLICATION, "step_failed", "No such button."))
+    assert api.call("POST", f"jobs/{failed.pk}/retry").status_code == 202
+
+    listed = api.call("GET", "jobs").json()["results"]
+    assert [(job["state"], len(job["artifacts"]), bool(job["retried_as"])) for job in listed] == [
+        ("queued", 0, False),
+        ("failed", 0, True),
+        ("succeeded", 1, False),
+    ]
+    for job in listed:
+        detail = api.call("GET", f"jobs/{job['id']}").json()
+        del detail["result"]
+        assert detail == job

@@ -1,5 +1,3 @@
-"""`loadline limit`: list, request, approve, reject, withdraw and lower limits."""
-
 from dataclasses import fields
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""`loadline measure`: start a measurement, print its progress, and then its report."""
-
 import os
 import time
 from contextlib import suppress

@@ -1,5 +1,3 @@
-"""`loadline measurement`: list, show, export and cancel measurements."""
-
 from pathlib import Path
 from typing import Any
 

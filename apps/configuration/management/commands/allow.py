@@ -1,5 +1,3 @@
-"""`loadline allow`: let a route reach a private address."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

@@ -1,5 +1,3 @@
-"""`loadline apply`: create or update policy from a YAML file."""
-
 import json
 import os
 from collections.abc import Iterator

@@ -1,5 +1,3 @@
-"""`loadline changepassword`: set a local user's password."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

@@ -1,5 +1,3 @@
-"""`loadline createsuperuser`: add a local admin."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

@@ -1,5 +1,3 @@
-"""`loadline export`: print the policy as a YAML file."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

@@ -1,5 +1,3 @@
-"""`loadline readiness`: print the production readiness checklist."""
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""`loadline status`: print the fleet's health."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

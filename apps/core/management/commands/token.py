@@ -1,5 +1,3 @@
-"""`loadline token`: create an API token."""
-
 import sys
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""`loadline tokens`: list and revoke API tokens."""
-
 from collections.abc import Sequence
 from typing import Any
 

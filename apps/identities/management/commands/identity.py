@@ -1,5 +1,3 @@
-"""`loadline identity`: manage an identity's sessions and secrets."""
-
 import getpass
 import re
 import sys

@@ -1,5 +1,3 @@
-"""`loadline incident`: list, show, export, open, annotate, review and authorise incidents."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

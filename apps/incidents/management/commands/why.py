@@ -1,5 +1,3 @@
-"""`loadline why`: explain what a class's queued jobs are waiting for."""
-
 from typing import Any
 
 from django.contrib.auth.models import User

@@ -1,5 +1,3 @@
-"""The `loadline drain` command."""
-
 from django.core.management.base import CommandParser
 
 from apps.jobs.controls import Control

@@ -1,5 +1,3 @@
-"""The `loadline pause` command."""
-
 from apps.jobs.controls import Control
 from apps.jobs.management.base import ControlCommand
 

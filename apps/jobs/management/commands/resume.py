@@ -1,5 +1,3 @@
-"""The `loadline resume` command."""
-
 from apps.jobs.controls import Control
 from apps.jobs.management.base import ControlCommand
 

@@ -1,5 +1,3 @@
-"""The `loadline retry` command."""
-
 import json
 from typing import Any
 from uuid import UUID

@@ -1,5 +1,3 @@
-"""`loadline notifications`: list subscriptions and failures, resend, test, and read signing secrets."""
-
 import json
 import time
 import unicodedata

@@ -1,5 +1,3 @@
-"""`loadline release`: take a browser upgrade through comparison, canary and promotion."""
-
 from contextlib import suppress
 from functools import partial
 from typing import Any

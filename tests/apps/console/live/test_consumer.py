@@ -15,7 +15,6 @@ from django import db
 from django.contrib.auth.models import User
 from django.contrib.sessions.models import Session
 
-from apps.console import live
 from apps.console.components import cells
 from apps.console.live import budget, consumer, fragments, hub
 from apps.console.live import sessions as logins
@@ -72,7 +71,7 @@ async def socket(session, page=REGIONS, *, origin=f"http://{HOST}", host=HOST, p
     headers = {"host": host, "origin": origin, "cookie": f"loadline_session={session}"}
     scope = {"type": "websocket", "scheme": scheme, "path": path, "query_string": urlencode({"page": page}).encode()}
     scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items() if value]
-    page = ApplicationCommunicator(live.application, scope)
+    page = ApplicationCommunicator(consumer.application, scope)
     await page.send_input({"type": "websocket.connect"})
     page.is_accepted = (await page.receive_output(TIMEOUT_S))["type"] == "websocket.accept"
     try:
@@ -110,7 +109,7 @@ async def wait_for_acknowledgements():
 
 async def add_region(name):
     await Region.objects.acreate(name=name)
-    live.handle_notification(PgNotification("region.created", name))
+    hub.handle_notification(PgNotification("region.created", name))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +163,7 @@ async def test_a_burst_is_rendered_once_for_each_socket(sessions, rendered):
         await Region.objects.acreate(name="atlantis")
         rendered.clear()
         for number in range(10_000):
-            live.handle_notification(PgNotification("region.changed", str(number)))
+            hub.handle_notification(PgNotification("region.changed", str(number)))
         assert "atlantis" in await receive_update(first)
         assert "atlantis" in await receive_update(second)
         assert rendered == [REGIONS] * 2
@@ -180,7 +179,7 @@ async def test_content_and_buttons_reach_only_those_with_the_right_and_leave_wit
         assert 'name="csrfmiddlewaretoken" value="unset"' in full
         for is_admin in (True, False):
             await User.objects.filter(username="viewer").aupdate(is_superuser=is_admin)
-            live.handle_notification(PgNotification("user.changed", "viewer"))
+            hub.handle_notification(PgNotification("user.changed", "viewer"))
             while (hidden[0] in (html := await receive_update(other))) != is_admin:
                 pass
             assert (hidden[1] in html) == is_admin
@@ -191,7 +190,7 @@ async def test_a_page_is_rendered_for_what_it_watches_and_sent_if_it_differs(ses
     async with socket(sessions["viewer"]) as page, socket(sessions["viewer"], tokens) as other:
         await receive_update(page), await receive_update(other)
         await wait_for_acknowledgements()
-        live.handle_notification(PgNotification("region.changed", "local"))
+        hub.handle_notification(PgNotification("region.changed", "local"))
         await wait_until(
             lambda: (
                 rendered.count(REGIONS) == 2 and not any(open_page.render_task for open_page in hub._hub.pages.values())
@@ -216,7 +215,7 @@ async def test_pages_catch_up_after_the_listener_reconnects(sessions):
     async with socket(sessions["viewer"]) as page:
         await receive_update(page)
         await Region.objects.acreate(name="atlantis")
-        live.handle_notification(CONNECTED)
+        hub.handle_notification(CONNECTED)
         assert "atlantis" in await receive_update(page)
 
 
@@ -225,7 +224,7 @@ async def test_a_row_that_is_deleted_leaves_its_page(sessions):
     async with socket(sessions["viewer"], cells.object_url(region)) as page:
         await receive_update(page)
         await region.adelete()
-        live.handle_notification(PgNotification("region.deleted", "atlantis"))
+        hub.handle_notification(PgNotification("region.deleted", "atlantis"))
         assert "There is no such region" in await receive_update(page)
 
 
@@ -297,7 +296,7 @@ async def test_the_socket_closes_at_the_event_that_ends_access(sessions, end_acc
     async with socket(sessions["viewer"]) as page, socket(sessions["other_viewer"]) as other:
         await receive_update(page, acknowledging=False), await receive_update(other)
         await sync_to_async(end_access)(User.objects.filter(username="viewer"))
-        live.handle_notification(PgNotification("user.changed", "viewer"))
+        hub.handle_notification(PgNotification("user.changed", "viewer"))
         assert await receive_update(page) == CloseCode.ACCESS_ENDED
         await add_region("atlantis")
         assert "atlantis" in await receive_update(other)
@@ -334,5 +333,5 @@ async def test_the_socket_closes_for_now_when_a_page_or_the_check_of_access_fail
             await receive_update(page)
             with monkeypatch.context() as patch:
                 patch.setattr(target, name, fail)
-                live.handle_notification(PgNotification(hint, "any"))
+                hub.handle_notification(PgNotification(hint, "any"))
                 assert await receive_update(page) == CloseCode.TRY_LATER
