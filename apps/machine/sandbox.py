@@ -129,7 +129,7 @@ async def start(
         try:
             return await launch(alternative, True), None
         except LaunchError as error:
-            logger.info("%s did not start with the sandbox either: %s", alternative, error)
+            logger.info("%s did not start with the sandbox either: %s", alternative, str(error))
     problem = _diagnose(executable)
     if mode == SandboxMode.REQUIRED:
         raise SandboxRequired(problem)

@@ -68,7 +68,7 @@ def _install_build(entries: Iterable[ArchiveEntry]) -> None:
         executable_copies.ensure_copy(_staging_folder())
         browser_builds.store_build(_staging_folder() / programs[0])
     except browser_builds.BrowserMissing as error:
-        logger.warning("A browser build in the backup cannot run on this machine. %s", error)
+        logger.warning("A browser build in the backup cannot run on this machine. %s", str(error))
     discard_staged()
 
 

@@ -110,5 +110,5 @@ def _get_cookie_name(state: str) -> str:
 
 def _render_refusal(request: HttpRequest, refusal: Refusal) -> HttpResponse:
     if refusal.status >= 500:
-        logger.warning("A sign-in failed. %s", refusal)
+        logger.warning("A sign-in failed. %s", str(refusal))
     return render(request, "console/sign_in_refused.html", {"refusal": refusal}, status=refusal.status)

@@ -117,7 +117,7 @@ def _load_webhook_urls(jobs: QuerySet[Job]) -> Iterator[tuple[UUID, str | None]]
         try:
             yield stored.pk, stored.webhook
         except CannotDecrypt as error:  # the other jobs' events must still be delivered
-            logger.error("Cannot call the webhook of job %s. %s", stored.pk, error)
+            logger.error("Cannot call the webhook of job %s. %s", stored.pk, str(error))
 
 
 def build_delivery(receiver: Receiver, event: Event, data: dict[str, Any], **fields: Any) -> Delivery:

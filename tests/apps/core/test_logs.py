@@ -25,8 +25,8 @@ def no_ids_yet(monkeypatch):
 
 
 @pytest.fixture(params=[True, False], ids=["json", "text"])
-def written(request, caplog):
-    caplog.handler.setFormatter(logs.RedactingFormatter(as_json=request.param))
+def written(request, caplog, monkeypatch):
+    monkeypatch.setattr(caplog.handler, "formatter", logs.RedactingFormatter(as_json=request.param))
     yield caplog
     assert caplog.get_records("call")
     assert not [text for text in PRIVATE if text in "".join(map(caplog.handler.format, caplog.get_records("call")))]
@@ -39,8 +39,8 @@ def fail_in_a_chain():
         raise ValueError(QUOTE) from error
 
 
-def test_a_line_carries_the_ids_of_its_process_and_of_its_own_task(caplog):
-    caplog.handler.setFormatter(logs.RedactingFormatter(as_json=True))
+def test_a_line_carries_the_ids_of_its_process_and_of_its_own_task(caplog, monkeypatch):
+    monkeypatch.setattr(caplog.handler, "formatter", logs.RedactingFormatter(as_json=True))
     logs.set_process_fields(host="one", group=7)
 
     async def attempt(number):

@@ -22,6 +22,7 @@ from apps.configuration.readiness import checklist
 from apps.console.auth import oidc, sso_views
 from apps.core.auth import tokens
 from apps.core.errors import ConfirmationRequired, Conflict, Invalid
+from apps.core.logs import RedactingFormatter
 from apps.core.models import Event, ProviderAccount
 from apps.policies import grants, oidc_settings, passwords, permissions
 from apps.policies.models import ProviderGroup, WorkloadClass
@@ -351,7 +352,8 @@ def test_an_admin_from_the_provider_does_not_replace_the_local_one(provider):
         ({"sub": None}, "names nobody"),
     ],
 )
-def test_a_faulty_id_token_is_refused(provider, caplog, claims, message):
+def test_a_faulty_id_token_is_refused(provider, caplog, monkeypatch, claims, message):
+    monkeypatch.setattr(caplog.handler, "formatter", RedactingFormatter(as_json=False))
     provider.claims = claims
     refused = sign_in(provider)
     assert message in page_text(refused) and message in caplog.text
