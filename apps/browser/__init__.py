@@ -1,1 +1,1 @@
-"""Runs an attempt in Chromium through Playwright. No Django."""
+"""Runs an attempt in Chromium, over the DevTools protocol (CDP). No Django."""

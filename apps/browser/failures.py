@@ -1,4 +1,4 @@
-"""Converts Chromium's and Playwright's errors into a job's failures."""
+"""The error that a call to the browser raises, and the failures that Chromium's errors become."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,12 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from http import HTTPStatus
 
-from playwright.async_api import Error as PlaywrightError
-
 from apps.core.failures import ErrorKind, Failure, JobFailed
 
 BROWSER_LOST = Failure(ErrorKind.INFRASTRUCTURE, "browser_lost", "The browser died or stopped answering.")
+PLAYWRIGHT_LOST = Failure(
+    ErrorKind.INFRASTRUCTURE, "browser_lost", "Playwright's process died, stopped answering or fell too far behind."
+)
 PAGE_CRASHED = Failure(ErrorKind.APPLICATION, "page_crashed", "The page crashed, most likely for want of memory.")
 RENDERER_KILLED = Failure(
     ErrorKind.INFRASTRUCTURE, "renderer_killed", "The page's process was killed, through no fault of the page."
@@ -30,6 +31,16 @@ _NETWORK_ERRORS = (
 )
 
 
+class BrowserError(Exception):
+    """A command failed, a script threw an exception, or the page has gone."""
+
+    def __init__(self, message: str, refused_method: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.refused_method = refused_method
+        """The CDP method, if the browser responded to one with this error."""
+
+
 def job_failed(code: str, message: str, kind: ErrorKind = ErrorKind.APPLICATION) -> JobFailed:
     return JobFailed(Failure(kind, code, message))
 
@@ -37,6 +48,10 @@ def job_failed(code: str, message: str, kind: ErrorKind = ErrorKind.APPLICATION)
 def limit_exceeded(name: str, value: int, problem: str) -> JobFailed:
     message = f"{problem}; the limit `{name}` is {value}."
     return JobFailed(Failure(ErrorKind.POLICY, "limit_exceeded", message, permanent=True))
+
+
+def context_refused(problem: str) -> JobFailed:
+    return job_failed("context_refused", f"The profile, session or cookies are not valid: {problem}")
 
 
 def unknown_secret(name: str) -> JobFailed:
@@ -56,38 +71,38 @@ def network_error(url: str, error: str) -> Failure:
     return Failure(ErrorKind.NETWORK, "network_error", f"{url} could not be loaded ({name}).")
 
 
-def get_error_message(error: PlaywrightError) -> str:
-    """Return the error's message without the name of Playwright's method, its call log or a stack trace."""
-    text = re.split(r"\n\s*(?:Call log:|Browser logs:|at )", error.message)[0]
-    text = re.sub(r"^\w+\.\w+: (Protocol error \([\w.]+\): )?(Error: )?", "", text)
-    if several := re.match(r"strict mode violation: .*? resolved to (\d+) elements", text, re.S):
-        return f"The selector matches {several[1]} elements, and must match one. Add ` >> nth=0` for the first."
-    return text.strip()
+@contextlib.contextmanager
+def fail_as(code: str) -> Iterator[None]:
+    """Fail the job with this code if the block raises a BrowserError."""
+    try:
+        yield
+    except BrowserError as error:
+        raise job_failed(code, error.message) from error
 
 
 @contextlib.asynccontextmanager
 async def best_effort(timeout_s: float | None) -> AsyncIterator[None]:
-    """Run a block with a timeout, and continue after the block if it times out or Playwright raises an error."""
-    with contextlib.suppress(PlaywrightError, TimeoutError):
+    """Run a block with a timeout, and continue after the block if it times out or the browser gives an error."""
+    with contextlib.suppress(BrowserError, TimeoutError):
         async with asyncio.timeout(timeout_s):
             yield
 
 
 @contextlib.contextmanager
 def suppress_if(condition: Callable[[], bool]) -> Iterator[None]:
-    """Suppress a Playwright error if the condition, such as `page.is_closed`, holds once the error has been raised."""
+    """Suppress a BrowserError if the condition, such as a closed page, holds once the error has been raised."""
     try:
         yield
-    except PlaywrightError:
+    except BrowserError:
         if not condition():
             raise
 
 
 @contextlib.contextmanager
 def suppress_matching(pattern: re.Pattern[str]) -> Iterator[None]:
-    """Suppress a Playwright error whose first line matches the pattern."""
+    """Suppress a BrowserError whose first line matches the pattern."""
     try:
         yield
-    except PlaywrightError as error:
+    except BrowserError as error:
         if not pattern.search(error.message.partition("\n")[0]):
             raise

@@ -1,9 +1,12 @@
 """Builds an attempt's outcome, enforcing the size limits and redacting secrets."""
 
+import contextlib
 import itertools
 import json
 import re
+import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -35,6 +38,15 @@ class OutcomeBuilder:
         self._typed = TypedText.from_recordings(*(work.recording.to_stored_json() for work in works if work.recording))
         self._reserved = {FAILURE_CAPTURE, *(DIAGNOSTIC_NAMES[kind] for kind in spec.work.diagnostics)}
         self._warned: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Add the block's duration to a phase of the outcome's timings."""
+        began, timings = time.monotonic(), self.outcome.timings_ms
+        try:
+            yield
+        finally:
+            timings[phase] = round(timings.get(phase, 0) + (time.monotonic() - began) * 1000, 1)
 
     def warn(self, code: str, message: str) -> None:
         if self._warned[code] > WARNINGS_PER_CODE:

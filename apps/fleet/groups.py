@@ -51,6 +51,10 @@ def activate(group: Group, processes: Iterable[ProcessRef], *, sandboxed: bool, 
     GROUP_LIFECYCLE.move(group, GroupState.ACTIVE, sandboxed=sandboxed)
 
 
+def record_processes(group: Group, processes: Iterable[ProcessRef]) -> None:
+    Group.objects.filter(pk=group.pk).update(processes=list(processes))
+
+
 @transaction.atomic
 def close_if_pending(group: Group, reason: str) -> None:
     """Close the group if no worker has taken it yet."""

@@ -196,7 +196,9 @@ class Group(NumberedModel):
 
     @property
     def pids(self) -> dict[str, int]:
-        return {role: ref.pid for role, ref in zip(("worker", "driver", "browser"), self.process_refs, strict=False)}
+        """Return each process's id by its role. Playwright's driver runs only while jobs need it."""
+        roles = ("worker", "driver", "browser") if len(self.processes) == 3 else ("worker", "browser")
+        return {role: ref.pid for role, ref in zip(roles, self.process_refs, strict=False)}
 
 
 class LimitBasis(State):

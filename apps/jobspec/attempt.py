@@ -1,12 +1,11 @@
 """The input of one attempt: the work, with its route, profile, limits and identity."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.login import Login
-from apps.jobspec.outcome import AttemptOutcome
 from apps.jobspec.work import Work
 
 GRACE_S = 25
@@ -62,10 +61,6 @@ class AttemptSpec:
     login: Login | None = field(default=None, repr=False)
     is_session_in_doubt: bool = False
     """The session is new, or the site may have issued a newer one."""
-    before_login: Callable[[], Awaitable[None]] | None = None
-    """Records that a password is about to be sent, in case the worker dies before it can report that."""
-    before_close: Callable[[AttemptOutcome], None] | None = None
-    """Called with a successful outcome and all its captures, before the context closes."""
     function: str = ""
     """The import path of the class's Python function, if it has one."""
 

@@ -7,7 +7,7 @@ import sys
 from apps.browser.chromium import launch, renderer_crashes
 from apps.browser.diagnostics import traces
 from apps.browser.execution import attempt, job_context
-from apps.browser.login import inflight_requests, storage_state
+from apps.browser.saved_session import inflight_requests, storage_state
 from apps.jobspec import attempt as jobspec_attempt
 from tests.support.system import CHECKOUT
 

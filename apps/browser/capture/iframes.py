@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from PIL import Image
-from playwright.async_api import ElementHandle, Frame, JSHandle
-from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.capture.render_wait import STALL_S, RenderWaiter
-from apps.browser.failures import best_effort, suppress_if
-from apps.browser.page.geometry import Box, Tiles, get_layout
+from apps.browser.cdp.frame import Frame
+from apps.browser.cdp.javascript import RemoteObject
+from apps.browser.failures import BrowserError, best_effort, suppress_if
+from apps.browser.page.geometry import Box, Tiles, get_bounds, get_layout
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 
@@ -80,14 +80,14 @@ _SCROLL_TO = """(left, top) => scrollTo({left, top, behavior: "instant"})"""
 @dataclass(frozen=True)
 class Iframe:
     frame: Frame
-    element: ElementHandle
+    element: RemoteObject
     box: Box
     """The position of its content on the page."""
 
 
 async def find_unpainted(tab: Tab, box: Box) -> list[Iframe]:
     """Return the iframes that would be partly blank in a screenshot of `box`."""
-    if not tab.page.main_frame.child_frames:
+    if not tab.page.main_frame.children:
         return []
     _, viewport = await get_layout(tab)
     iframes = await find_outermost(tab.page.main_frame, _is_cross_origin, viewport)
@@ -96,12 +96,12 @@ async def find_unpainted(tab: Tab, box: Box) -> list[Iframe]:
 
 
 async def find_outermost(
-    parent: Frame, is_wanted: Callable[[Frame, ElementHandle], Awaitable[bool]], viewport: Box
+    parent: Frame, is_wanted: Callable[[Frame, RemoteObject], Awaitable[bool]], viewport: Box
 ) -> list[Iframe]:
     iframes = []
-    for frame in parent.child_frames:
-        with suppress_if(frame.is_detached):
-            if not frame.url or not await (element := await frame.frame_element()).evaluate(_IS_SHOWN):
+    for frame in parent.children:
+        with _unless_detached(frame):
+            if not frame.url or not await (element := await frame.get_owner_element()).evaluate(_IS_SHOWN):
                 continue
             if not await is_wanted(frame, element):
                 iframes += await find_outermost(frame, is_wanted, viewport)
@@ -110,15 +110,19 @@ async def find_outermost(
     return iframes
 
 
-async def _is_cross_origin(_: Frame, element: ElementHandle) -> bool:
+def _unless_detached(frame: Frame) -> contextlib.AbstractContextManager[None]:
+    return suppress_if(lambda: frame.is_detached)
+
+
+async def _is_cross_origin(_: Frame, element: RemoteObject) -> bool:
     return bool(await element.evaluate("iframe => !iframe.contentDocument"))
 
 
-async def _get_content_box(element: ElementHandle) -> Box | None:
+async def _get_content_box(element: RemoteObject) -> Box | None:
     """Return the element's content box, relative to the viewport."""
-    if not (bounds := await element.bounding_box()):
+    if not (bounds := await get_bounds(element)):
         return None
-    return _inset(bounds["x"], bounds["y"], bounds["width"], bounds["height"], await element.evaluate(_INSETS))
+    return _inset(*bounds, await element.evaluate(_INSETS))
 
 
 async def _get_unclipped_box(iframe: Iframe) -> Box:
@@ -145,7 +149,7 @@ class IframeCapturer:
         x, y = await self._tab.call("() => [scrollX, scrollY]")
         async with self._tab.restore_afterwards(lambda: self._tab.call(_SCROLL_TO, x, y)):
             tiles = await self._scan(iframe, box)
-            return await self._scan_replacement(iframe, box) if iframe.frame.is_detached() else tiles
+            return await self._scan_replacement(iframe, box) if iframe.frame.is_detached else tiles
 
     async def _scan_replacement(self, removed: Iframe, box: Box) -> Tiles:
         """Capture a removed iframe's replacement. An advertisement is often replaced as it comes into view."""
@@ -154,7 +158,7 @@ class IframeCapturer:
         iframes = await find_outermost(tab.page.main_frame, _is_cross_origin, (await get_layout(tab))[1])
         if replacement := next((iframe for iframe in iframes if iframe.box == removed.box), None):
             tiles = await self._scan(replacement, box)
-            if not replacement.frame.is_detached():
+            if not replacement.frame.is_detached:
                 return tiles
         tab.monitor.warn("content_clipped", f"The frame {removed.frame.url} was removed before it could be captured.")
         return []
@@ -162,7 +166,7 @@ class IframeCapturer:
     async def _scan(self, iframe: Iframe, box: Box) -> Tiles:
         page, viewport = await get_layout(self._tab)
         screen, tiles = viewport._replace(x=0, y=0), []
-        with suppress_if(iframe.frame.is_detached):
+        with _unless_detached(iframe.frame):
             reach = viewport if await iframe.element.evaluate(_IS_FIXED) else page
             area = (await _get_unclipped_box(iframe)).intersect(box).intersect(reach)
             pins = await iframe.element.evaluate_handle(_PIN_FIXED_ELEMENTS)
@@ -172,7 +176,7 @@ class IframeCapturer:
                         tiles.append((part, tile))
         return tiles
 
-    async def _capture_tile(self, iframe: Iframe, part: Box, screen: Box, pins: JSHandle) -> bytes | None:
+    async def _capture_tile(self, iframe: Iframe, part: Box, screen: Box, pins: RemoteObject) -> bytes | None:
         tab = self._tab
 
         async def on_screen() -> Box:
@@ -188,7 +192,7 @@ class IframeCapturer:
         is_in_view = await self.wait_for_render(iframe)
         await pins.evaluate(_APPLY_PINS)  # the page has handled the scroll event by now
         position = await on_screen()
-        if iframe.frame.is_detached():
+        if iframe.frame.is_detached:
             return None
         # A page's size is rounded up, so its edge may be one pixel beyond the furthest scroll position.
         if (visible := position.intersect(screen)).width < position.width - 1 or visible.height < position.height - 1:
@@ -212,25 +216,25 @@ class IframeCapturer:
                 break
         return await asyncio.to_thread(_crop, shot, region.scaled(self._scale))
 
-    async def _wait_for_paint(self, frame: Frame, element: ElementHandle) -> bool:
+    async def _wait_for_paint(self, frame: Frame, element: RemoteObject) -> bool:
         """Wait for the iframe to be painted. Return false if it is out of view, where it never is."""
         if not await element.evaluate(_IS_IN_VIEW):
             return False
         if frame not in self._tab.unresponsive_frames:
             async with best_effort(STALL_S):  # RenderWaiter warns about an unresponsive frame
-                await frame.evaluate(_PAINTED)
-                for inner in frame.child_frames:
-                    if inner.url and await (owner := await inner.frame_element()).evaluate(_IS_SHOWN):
+                await frame.call(_PAINTED)
+                for inner in frame.children:
+                    if inner.url and await (owner := await inner.get_owner_element()).evaluate(_IS_SHOWN):
                         await self._wait_for_paint(inner, owner)
         return True
 
 
-def undo_afterwards(tab: Tab, changes: list[JSHandle]) -> contextlib.AbstractAsyncContextManager[None]:
+def undo_afterwards(tab: Tab, changes: list[RemoteObject]) -> contextlib.AbstractAsyncContextManager[None]:
     """Call `cancel()` on each of the JavaScript handles when the block ends."""
 
     async def undo() -> None:
         for change in changes:
-            with contextlib.suppress(PlaywrightError):  # its document has gone
+            with contextlib.suppress(BrowserError):  # its document has gone
                 await change.evaluate("change => change.cancel()")
 
     return tab.restore_afterwards(undo)

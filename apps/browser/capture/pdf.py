@@ -1,10 +1,9 @@
 """Prints a page to PDF. The page's own `@page` rules apply, unless the job overrides them."""
 
-import asyncio
-import contextlib
+import base64
 import math
 import re
-from typing import Any, Literal
+from typing import Any
 
 from apps.browser.capture import pdf_header_footer, pdf_iframes, print_layout
 from apps.browser.capture.render_wait import RenderWaiter
@@ -14,7 +13,8 @@ from apps.browser.failures import job_failed
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
 from apps.browser.page.tab import Tab
-from apps.jobspec.attempt import AttemptSpec, get_effective_device
+from apps.core.units import MB
+from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.outputs import PAPER_INCHES, PdfOptions, get_margin_error, orient_paper, to_inches
 
 Paper = tuple[float, float]
@@ -22,7 +22,7 @@ Paper = tuple[float, float]
 MIN_FIT_SCALE = 0.3
 """Content that is too wide is shrunk to fit, but to no smaller a scale than this."""
 
-_FRAMES_S = 2
+_READ_BYTES = 4 * MB
 _SET_STYLESHEET = """css => {
   if (!globalThis.sheet) globalThis.sheet = new CSSStyleSheet();
   sheet.replaceSync(css);
@@ -37,7 +37,7 @@ async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: 
     templates = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
     filled = {name: pdf_header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in templates.items()}
     # Set before printing, so that fonts and images that only the print style uses are waited for.
-    await _emulate_media(tab, "screen" if media == "screen" else "print")
+    await tab.page.set_media(media=media or "print")
     await print_layout.begin(tab)
     await RenderWaiter(tab, options.animations).wait_for_page(math.inf)
     redacted = await _redact_url_and_title(tab, builder)
@@ -49,7 +49,7 @@ async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: 
             return await _print(tab, chosen.model_copy(update=changed), paper, redacted)
 
     if blank := await pdf_iframes.find_unprintable(tab):
-        screenshotter = Screenshotter(get_effective_device(spec), builder)
+        screenshotter = Screenshotter(tab, builder)
         data = await pdf_iframes.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
     await print_layout.end(tab)
     texts = f"{options.header_template} {options.footer_template}"
@@ -58,15 +58,8 @@ async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: 
     if "title" in redacted:  # blanked to the same length, since a PDF lists the offset of each object
         data = _TITLE.sub(lambda title: b" " * len(title[0]), data, count=1)
     if media is None:
-        await _emulate_media(tab, "null")
+        await tab.page.set_media(media="")
     return data
-
-
-async def _emulate_media(tab: Tab, media: Literal["screen", "print", "null"]) -> None:
-    """Set the media type. The timeout is for a hung iframe: Playwright waits for all, but the rest have it by then."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_FRAMES_S if tab.page.main_frame.child_frames else None):
-            await tab.page.emulate_media(media=media)
 
 
 async def _redact_url_and_title(tab: Tab, builder: OutcomeBuilder) -> dict[str, str]:
@@ -134,17 +127,33 @@ async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: d
     rules += [f"size:{width}in {height}in !important"] if paper else []
     if rules:
         await tab.call(_SET_STYLESHEET, f"@page{{{';'.join(rules)}}}")
-    data = await tab.page.pdf(
-        width=f"{width}in",
-        height=f"{height}in",
-        prefer_css_page_size=True,
-        print_background=options.print_background,
-        scale=options.scale,
-        page_ranges=options.page_ranges,
-        **arguments,
-    )
+    arguments |= dict.fromkeys(("marginTop", "marginRight", "marginBottom", "marginLeft"), 0)
+    arguments |= {
+        "paperWidth": width,
+        "paperHeight": height,
+        "preferCSSPageSize": True,
+        "printBackground": options.print_background,
+        "scale": options.scale or 1,
+        "pageRanges": options.page_ranges or "",
+        "generateTaggedPDF": False,
+        "transferMode": "ReturnAsStream",
+    }
+    data = await _read_stream(tab, (await tab.session.send("Page.printToPDF", arguments))["stream"])
     if rules:
         await tab.call(_SET_STYLESHEET, "")
     if fault := get_margin_error(margins, paper or orient_paper(_read_paper_size(data), options.landscape)):
         raise job_failed("capture_failed", fault)
     return data
+
+
+async def _read_stream(tab: Tab, handle: str) -> bytes:
+    """Read a PDF in parts, so that a large one does not hold up the other jobs that share the browser's pipe."""
+    parts = []
+    try:
+        while True:
+            part = await tab.session.send("IO.read", {"handle": handle, "size": _READ_BYTES})
+            parts.append(base64.b64decode(part["data"]) if part.get("base64Encoded") else part["data"].encode())
+            if part["eof"]:
+                return b"".join(parts)
+    finally:
+        tab.session.post("IO.close", {"handle": handle})

@@ -39,6 +39,12 @@ _CSS_MARGINS = """() => {
   [...document.styleSheets].forEach(read);
   return margins;
 }"""
+_WRITE = """html => new Promise(loaded => {
+  document.open();
+  addEventListener("load", () => loaded());
+  document.write(html);
+  document.close();
+})"""
 # Chromium overwrites every element of these classes, so rename the classes and the rules that style them.
 _FILL = """texts => {
   for (const [name, text] of Object.entries(texts)) {
@@ -106,9 +112,13 @@ async def build_print_arguments(
             css[side] = to_inches(length or "")
     sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
     # Chromium fills a template that is left empty with the date and title.
-    arguments: dict[str, Any] = {"display_header_footer": True, "header_template": "<p>", "footer_template": "<p>"}
-    for side, name in (("top", "header_template"), ("bottom", "footer_template")):
-        if template := getattr(options, name):
+    arguments: dict[str, Any] = {"displayHeaderFooter": True, "headerTemplate": "<p>", "footerTemplate": "<p>"}
+    templates = (
+        ("top", "headerTemplate", options.header_template),
+        ("bottom", "footerTemplate", options.footer_template),
+    )
+    for side, name, template in templates:
+        if template:
             arguments[name] = _TEMPLATE.format(html=template, **sides)
             if redacted or side not in margins or "data:" in template:
                 arguments[name], height = await _lay_out_template(tab, arguments[name], width, redacted)
@@ -118,14 +128,14 @@ async def build_print_arguments(
 
 async def _lay_out_template(tab: Tab, template: str, width: float, texts: dict[str, str]) -> tuple[str, float]:
     """Fill `texts` into a template, and measure its height on a blank page that lacks the document's styles."""
-    tab.monitor.own_pages += 1
-    page = await tab.page.context.new_page()
+    tab.page_monitor.own_pages += 1
+    page = await tab.context.new_page()
     try:
-        await page.set_content(f'<!doctype html><body style="margin:0;width:{width}in">{template}')
-        laid_out = await page.evaluate(_FILL, texts)
+        await page.main_frame.call(_WRITE, f'<!doctype html><body style="margin:0;width:{width}in">{template}')
+        laid_out = await page.main_frame.call(_FILL, texts)
         if laid_out["broken"]:
             tab.monitor.warn("resource_failed", "A header or footer has an image that the browser cannot read.")
         return laid_out["html"], to_inches(max(16, laid_out["height"]))
     finally:
         await page.close()
-        tab.monitor.own_pages -= 1
+        tab.page_monitor.own_pages -= 1

@@ -8,14 +8,14 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from playwright.async_api import ElementHandle, Frame, JSHandle
-from playwright.async_api import Error as PlaywrightError
-
 from apps.browser.capture import iframes
 from apps.browser.capture.iframes import Iframe, IframeCapturer
 from apps.browser.capture.screenshot import Screenshotter
+from apps.browser.cdp.frame import Frame
+from apps.browser.cdp.javascript import RemoteObject
+from apps.browser.failures import BrowserError
 from apps.browser.page.geometry import Box, Tiles, get_layout
-from apps.browser.page.tab import Tab, open_frame_session
+from apps.browser.page.tab import Tab
 
 # Only a media query listener that fires during printing sees the page as it is laid out on the paper.
 _MEASURE_ON_PAPER = """iframe => {
@@ -70,16 +70,13 @@ _SET_BACKGROUND = """async (iframe, src) => {
 
 async def find_unprintable(tab: Tab) -> list[Iframe]:
     """Return the iframes that would be blank in a PDF. The full browser prints them all."""
-    if not tab.page.main_frame.child_frames:
-        return []
-    if not (await tab.session.send("Browser.getVersion"))["product"].startswith("Headless"):
+    if not (tab.page.main_frame.children and tab.context.is_headless_shell):
         return []
     return await iframes.find_outermost(tab.page.main_frame, _is_in_another_process, (await get_layout(tab))[1])
 
 
-async def _is_in_another_process(frame: Frame, _: ElementHandle) -> bool:
-    # The session ends with the context. Detaching it would wait for the frame.
-    return await open_frame_session(frame) is not None
+async def _is_in_another_process(frame: Frame, _: RemoteObject) -> bool:
+    return frame.is_out_of_process
 
 
 async def print_with_screenshots(
@@ -90,28 +87,28 @@ async def print_with_screenshots(
     reprint: Callable[..., Awaitable[bytes]],
 ) -> bytes:
     """Print with a screenshot as each blank iframe's background. `reprint` takes the PDF options to change."""
-    changes: list[JSHandle] = []
-    gauges: dict[Iframe, JSHandle] = {}
+    changes: list[RemoteObject] = []
+    gauges: dict[Iframe, RemoteObject] = {}
     sizes: dict[Iframe, list[int]] = {}
     async with iframes.undo_afterwards(tab, changes):
         for iframe in blank:
-            with contextlib.suppress(PlaywrightError):  # a removed iframe gets a warning below
+            with contextlib.suppress(BrowserError):  # a removed iframe gets a warning below
                 gauges[iframe] = await iframe.element.evaluate_handle(_MEASURE_ON_PAPER)
                 changes.append(gauges[iframe])
         await reprint(page_ranges="1")  # lays the page out on the paper, where the iframes are measured
         for iframe, gauge in gauges.items():
-            with contextlib.suppress(PlaywrightError):
+            with contextlib.suppress(BrowserError):
                 size = await gauge.evaluate("gauge => gauge.size")
                 if (box := Box(0, 0, *size)).has_area:
                     capture = partial(_capture_tiles, tab, iframe, box)
-                    picture = await screenshotter.take_transparent(tab, box, animations, capture)
+                    picture = await screenshotter.take_transparent(box, animations, capture)
                     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
                     changes.append(await iframe.element.evaluate_handle(_SET_BACKGROUND, source))
                 sizes[iframe] = size
         data = await reprint()
         for iframe in blank:
             url = iframe.frame.url
-            if iframe not in sizes or iframe.frame.is_detached():
+            if iframe not in sizes or iframe.frame.is_detached:
                 tab.monitor.warn("content_clipped", f"The frame {url} could not be printed, and is blank.")
             elif await gauges[iframe].evaluate("gauge => gauge.isSure && gauge.size") != sizes[iframe]:
                 tab.monitor.warn("content_clipped", f"The picture of the frame {url} may not fill its place.")
@@ -120,15 +117,15 @@ async def print_with_screenshots(
 
 async def _capture_tiles(tab: Tab, iframe: Iframe, box: Box, capturer: IframeCapturer) -> Tiles:
     screen = (await get_layout(tab))[1]._replace(x=0, y=0)
-    lifts: list[JSHandle] = []
+    lifts: list[RemoteObject] = []
     tiles = []
     async with iframes.undo_afterwards(tab, lifts):
         lifts.append(await iframe.element.evaluate_handle(_MOVE_TO_TOP_LAYER, [box.width, box.height]))
-        ancestor = iframe.frame.parent_frame
-        while ancestor and ancestor.parent_frame:
-            element = await ancestor.frame_element()
+        ancestor = iframe.frame.parent
+        while ancestor and ancestor.parent:
+            element = await ancestor.get_owner_element()
             lifts.append(await element.evaluate_handle(_MOVE_TO_TOP_LAYER, [screen.width, screen.height]))
-            ancestor = ancestor.parent_frame
+            ancestor = ancestor.parent
         for part in box.tiles(screen):
             await lifts[0].evaluate("(lift, to) => lift.move(...to)", [-part.x, -part.y])
             if not await capturer.wait_for_render(iframe):

@@ -5,9 +5,9 @@ import contextlib
 import time
 from typing import Any
 
-from playwright.async_api import Error as PlaywrightError
-from playwright.async_api import Frame, Request
-
+from apps.browser.cdp.frame import Frame
+from apps.browser.cdp.network import Request
+from apps.browser.failures import BrowserError
 from apps.browser.page.network_monitor import RENDERED_TYPES
 from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, IS_BROKEN
 from apps.browser.page.tab import FONT_S, MAX_REFRESH_S, Tab
@@ -148,7 +148,7 @@ class RenderWaiter:
         options = {"everywhere": everywhere, "animations": self._animations, "images": self._images, "assets": []}
         assets = tab.monitor.pop_unchecked_assets() if tab.shows_bundle else []
         results = [await tab.call(_RENDER, options | {"top": True, "assets": assets})]
-        candidates = _list_frame_tree(self._only) if self._only else tab.page.frames[1:]
+        candidates = self._only.walk() if self._only else tab.page.frames[1:]
         frames = [frame for frame in candidates if frame.url]  # a frame without a URL has no document to respond
         results += await asyncio.gather(*(self._render_frame(frame, options) for frame in frames))
         for url in (url for result in results if result for url in result["broken"]):
@@ -161,8 +161,8 @@ class RenderWaiter:
         result = None
         try:
             async with asyncio.timeout(STALL_S):
-                with contextlib.suppress(PlaywrightError):  # it has navigated, and that request is waited for
-                    url, result = frame.url, await frame.evaluate(_RENDER, options)
+                with contextlib.suppress(BrowserError):  # it has navigated, and that request is waited for
+                    url, result = frame.url, await frame.call(_RENDER, options)
         except TimeoutError:
             self._tab.unresponsive_frames.add(frame)
             self._tab.monitor.warn("resource_failed", f"The frame {frame.url} does not respond.")
@@ -176,17 +176,16 @@ class RenderWaiter:
             return False
         self._tab.followed_frames.add(frame)
         until = time.monotonic() + delay_s + _REQUESTS_S
-        while frame.url == url and not frame.is_detached() and time.monotonic() < until:
+        while frame.url == url and not frame.is_detached and time.monotonic() < until:
             await asyncio.sleep(_POLL_S)
         return True
 
-    def _get_awaited_requests(self) -> dict[Request, float]:
-        pending = self._tab.monitor.get_rendered_requests(self._tab.page, self._tab.began)
-        return {
-            request: began
-            for request, began in pending.items()
-            if self._images or began >= self._began or request.resource_type == "font"
-        }
+    def _get_awaited_requests(self) -> list[Request]:
+        return [
+            request
+            for request in self._tab.monitor.get_rendered_requests(self._tab.page, self._tab.began)
+            if self._images or request.began >= self._began or request.resource_type == "font"
+        ]
 
     async def _wait_for_requests(self) -> bool:
         """Wait for the requests that are open now. Return true if there were any."""
@@ -194,13 +193,13 @@ class RenderWaiter:
         progressed_at = time.monotonic()
         while remaining:
             await asyncio.sleep(_POLL_S)
-            now, pending = time.monotonic(), self._tab.monitor.pending(RENDERED_TYPES, 0)
-            progressed_at = progressed_at if remaining.keys() <= pending.keys() else now
-            remaining = {request: began for request, began in remaining.items() if request in pending}
-            for request, began in list(remaining.items()):
-                if now > (began + FONT_S if request.resource_type == "font" else progressed_at + STALL_S):
+            now, pending = time.monotonic(), set(self._tab.monitor.pending(RENDERED_TYPES, 0))
+            progressed_at = progressed_at if pending.issuperset(remaining) else now
+            remaining = [request for request in remaining if request in pending]
+            for request in list(remaining):
+                if now > (request.began + FONT_S if request.resource_type == "font" else progressed_at + STALL_S):
                     self._give_up(request)
-                    del remaining[request]
+                    remaining.remove(request)
         return bool(awaited)
 
     def _give_up(self, *requests: Request) -> None:
@@ -209,10 +208,6 @@ class RenderWaiter:
             ending = ", so another was used" if label == "font" else " in time"
             self._tab.monitor.forget(request)
             self._tab.monitor.warn("resource_failed", f"The {label} {request.url} did not arrive{ending}.")
-
-
-def _list_frame_tree(frame: Frame) -> list[Frame]:
-    return [frame, *(descendant for child in frame.child_frames for descendant in _list_frame_tree(child))]
 
 
 async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None:

@@ -6,21 +6,17 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any
-
-from playwright.async_api import Error as PlaywrightError
-from playwright.async_api import Locator
+from typing import Any, NamedTuple
 
 from apps.browser.capture import iframes, stitch
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.secret_masking import mask_secrets
 from apps.browser.chromium import memory_watchdog
-from apps.browser.failures import job_failed, limit_exceeded
+from apps.browser.failures import BrowserError, job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
-from apps.browser.page.geometry import Box, Tiles, get_layout
+from apps.browser.page.geometry import Box, Element, Tiles, get_layout
 from apps.browser.page.tab import Tab
-from apps.jobspec.attempt import DeviceProfile
 from apps.jobspec.outputs import ScreenshotOptions
 
 MAX_JPEG_SIDE = 65_500
@@ -30,7 +26,7 @@ JPEG_QUALITY = 80
 _MAX_TILE_SIDE = 16_000
 _MAX_TILE_PIXELS = 24_000_000
 _CAPTURE_TRIES = 4
-# Playwright's own method waits for the element to be stable, which an animated one never is.
+# Playwright's method for this waits for the element to be stable, which an animated one never is.
 _INTO_VIEW = """element => element.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"})"""
 _IS_CLIPPED = """element => {
   const box = element.getBoundingClientRect();
@@ -44,58 +40,66 @@ _IS_CLIPPED = """element => {
 }"""
 
 
+class _Viewport(NamedTuple):
+    width: int
+    height: int
+    scale: float
+
+
 class Screenshotter:
-    def __init__(self, device: DeviceProfile, builder: OutcomeBuilder) -> None:
-        self._device = device
+    def __init__(self, tab: Tab, builder: OutcomeBuilder) -> None:
+        metrics = tab.page.metrics
+        self._tab = tab
+        self._device = _Viewport(metrics["width"], metrics["height"], metrics["deviceScaleFactor"])
         self._limits = builder.limits
         self._builder = builder
 
-    async def take(self, tab: Tab, options: ScreenshotOptions, element: Locator | None = None) -> bytes:
-        waiter = RenderWaiter(tab, options.animations)
+    async def take(self, options: ScreenshotOptions, element: Element | None = None) -> bytes:
+        waiter = RenderWaiter(self._tab, options.animations)
         # Most pages are complete at their load event, so capture at once, and again only if the page then changes.
         is_viewport = not (element or options.full_page or options.clip)
-        if is_viewport and not tab.has_waited_for_redirect and waiter.looks_rendered():
-            data = await self._capture_box(tab, options, None)
-            await tab.wait_for_redirect()
+        if is_viewport and not self._tab.has_waited_for_redirect and waiter.looks_rendered():
+            data = await self._capture_box(options, None)
+            await self._tab.wait_for_redirect()
             if waiter.looks_rendered():
                 return data
-        return await self._capture_box(tab, options, await self._prepare_box(tab, waiter, options, element))
+        return await self._capture_box(options, await self._prepare_box(waiter, options, element))
 
-    async def _capture_box(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+    async def _capture_box(self, options: ScreenshotOptions, box: Box | None) -> bytes:
         self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
-        async with _transparent_background(tab) if options.omit_background else contextlib.nullcontext():
-            return await self._capture_with_iframes(tab, options, box)
+        async with _transparent_background(self._tab) if options.omit_background else contextlib.nullcontext():
+            return await self._capture_with_iframes(options, box)
 
-    async def take_immediately(self, tab: Tab) -> bytes:
+    async def take_immediately(self) -> bytes:
         """Capture the viewport as it is now, without waiting for it to render."""
         self._check_size(self._device.width, self._device.height, options := ScreenshotOptions())
-        return await self._capture_masked(tab, options, None)
+        return await self._capture_masked(options, None)
 
     async def take_transparent(
-        self, tab: Tab, box: Box, animations: str, gather: Callable[[iframes.IframeCapturer], Awaitable[Tiles]]
+        self, box: Box, animations: str, gather: Callable[[iframes.IframeCapturer], Awaitable[Tiles]]
     ) -> bytes:
         """Return a PNG of the tiles of `box` that `gather` captures, transparent where the page paints nothing."""
         self._check_size(box.width, box.height, ScreenshotOptions())
-        async with _transparent_background(tab):
-            tiles = await gather(self._build_iframe_capturer(tab, animations))
+        async with _transparent_background(self._tab):
+            tiles = await gather(self._build_iframe_capturer(animations))
         size = self._scaled(box.width), self._scaled(box.height)
         return await asyncio.to_thread(stitch.overlay_tiles, size, self._position_tiles(tiles, box), {"format": "png"})
 
-    async def _capture_with_iframes(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
-        if box is None or not (unpainted := await iframes.find_unpainted(tab, box)):
-            return await self._capture_masked(tab, options, box)
-        _, viewport = await get_layout(tab)
-        page = await self._capture_masked(tab, ScreenshotOptions(omit_background=options.omit_background), box)
-        capturer = self._build_iframe_capturer(tab, options.animations)
+    async def _capture_with_iframes(self, options: ScreenshotOptions, box: Box | None) -> bytes:
+        if box is None or not (unpainted := await iframes.find_unpainted(self._tab, box)):
+            return await self._capture_masked(options, box)
+        _, viewport = await get_layout(self._tab)
+        page = await self._capture_masked(ScreenshotOptions(omit_background=options.omit_background), box)
+        capturer = self._build_iframe_capturer(options.animations)
         tiles = [tile for iframe in unpainted for tile in await capturer.capture_tiles(iframe, box)]
         tiles = self._position_tiles(tiles, box)
         # The part in the viewport was painted, and includes the fixed elements in front of the iframe.
         in_view = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
         return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, _get_encoding(options), in_view)
 
-    def _build_iframe_capturer(self, tab: Tab, animations: str) -> iframes.IframeCapturer:
-        shoot = partial(self._capture_masked, tab, ScreenshotOptions(), None)
-        return iframes.IframeCapturer(tab, animations, self._device.scale, shoot)
+    def _build_iframe_capturer(self, animations: str) -> iframes.IframeCapturer:
+        shoot = partial(self._capture_masked, ScreenshotOptions(), None)
+        return iframes.IframeCapturer(self._tab, animations, self._device.scale, shoot)
 
     def _position_tiles(self, tiles: Tiles, box: Box) -> Tiles:
         """Convert each tile's position on the page to its position in the image of `box`."""
@@ -113,65 +117,65 @@ class Screenshotter:
         return max(1, math.floor(length * self._device.scale + 0.5))
 
     async def _prepare_box(
-        self, tab: Tab, waiter: RenderWaiter, options: ScreenshotOptions, element: Locator | None
+        self, waiter: RenderWaiter, options: ScreenshotOptions, element: Element | None
     ) -> Box | None:
         """Wait for the requested area to render, and return its box. None means the viewport."""
         if element:
-            return await self._prepare_element_box(tab, waiter, element)
+            return await self._prepare_element_box(waiter, element)
         if not (options.full_page or options.clip):
             await waiter.wait_for_viewport()
             return None
         tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
         clip = options.clip and Box.enclosing(**options.clip.model_dump())
-        if clip and clip == clip.intersect((await get_layout(tab))[1]):
+        if clip and clip == clip.intersect((await get_layout(self._tab))[1]):
             await waiter.wait_for_viewport()
             return clip
         end = await waiter.wait_for_page(tallest)
-        page, _ = await get_layout(tab)
+        page, _ = await get_layout(self._tab)
         if clip:
-            return _clip_to_page(tab, clip, page, "`clip`")
-        if await scrolling.has_hidden_overflow(tab):
+            return _clip_to_page(self._tab, clip, page, "`clip`")
+        if await scrolling.has_hidden_overflow(self._tab):
             message = "The page scrolls inside an element; a taller `viewport` shows more of it."
-            tab.monitor.warn("content_clipped", message)
+            self._tab.monitor.warn("content_clipped", message)
         return page._replace(height=min(page.height, int(end or page.height)))
 
-    async def _prepare_element_box(self, tab: Tab, waiter: RenderWaiter, element: Locator) -> Box:
-        await element.wait_for(state="attached")
+    async def _prepare_element_box(self, waiter: RenderWaiter, element: Element) -> Box:
+        await element.wait_until_attached()
         await waiter.wait_for_viewport()  # an animation may be what gives the element its size
-        await element.wait_for()
+        await element.wait_until_visible()
         await element.evaluate(_INTO_VIEW)
-        if (size := await element.bounding_box()) and size["height"] > self._device.height:
+        if (size := await element.get_bounds()) and size.height > self._device.height:
             await waiter.wait_for_page(math.inf)
         else:
             await waiter.wait_for_viewport()
-        if await scrolling.has_hidden_overflow(tab, element):
-            tab.monitor.warn("content_clipped", "The element scrolls; what is behind its scroll bar is not shown.")
+        if await scrolling.has_hidden_overflow(self._tab, element):
+            self._tab.monitor.warn(
+                "content_clipped", "The element scrolls; what is behind its scroll bar is not shown."
+            )
         if await element.evaluate(_IS_CLIPPED):
-            tab.monitor.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
-        if not (bounds := await element.bounding_box()):
+            self._tab.monitor.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
+        if not (bounds := await element.get_bounds()):
             raise job_failed("capture_failed", "The element was no longer visible.")
-        page, viewport = await get_layout(tab)
-        box = Box.enclosing(bounds["x"] + viewport.x, bounds["y"] + viewport.y, bounds["width"], bounds["height"])
-        return _clip_to_page(tab, box, page, "The element")
+        page, viewport = await get_layout(self._tab)
+        box = Box.enclosing(bounds.x + viewport.x, bounds.y + viewport.y, bounds.width, bounds.height)
+        return _clip_to_page(self._tab, box, page, "The element")
 
-    async def _capture_masked(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
-        async with mask_secrets(tab, self._builder):
-            return await self._capture_in_tiles(tab, options, box)
+    async def _capture_masked(self, options: ScreenshotOptions, box: Box | None) -> bytes:
+        async with mask_secrets(self._tab, self._builder):
+            return await self._capture_in_tiles(options, box)
 
-    async def _capture_in_tiles(self, tab: Tab, options: ScreenshotOptions, box: Box | None) -> bytes:
+    async def _capture_in_tiles(self, options: ScreenshotOptions, box: Box | None) -> bytes:
         device, encoding = self._device, _get_encoding(options)
         if box is None and device.scale == 1 and device.width * device.height <= _MAX_TILE_PIXELS:
-            return await _capture(tab, encoding)
-        # A capture uses the device metrics of its own CDP session, and leaves them in force afterwards.
-        await tab.set_device_metrics(device)
-        _, viewport = await get_layout(tab)
+            return await _capture(self._tab, encoding)
+        _, viewport = await get_layout(self._tab)
         box = box or viewport._replace(width=device.width, height=device.height)
         beyond = {"captureBeyondViewport": box != box.intersect(viewport)}
         rows = self._split_into_tiles(box)
         with memory_watchdog.large_capture():
             if rows == [[box]]:
-                return await _capture(tab, encoding | beyond | box.as_clip())
-            images = [[await _capture(tab, beyond | tile.as_clip()) for tile in row] for row in rows]
+                return await _capture(self._tab, encoding | beyond | box.as_clip())
+            images = [[await _capture(self._tab, beyond | tile.as_clip()) for tile in row] for row in rows]
         return await asyncio.to_thread(stitch.stitch_grid, images, encoding, options.omit_background)
 
     def _split_into_tiles(self, box: Box) -> list[list[Box]]:
@@ -189,7 +193,7 @@ async def _transparent_background(tab: Tab) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        tab.monitor.spawn(tab.session.send("Emulation.setDefaultBackgroundColorOverride"))
+        tab.session.post("Emulation.setDefaultBackgroundColorOverride")
 
 
 def _get_encoding(options: ScreenshotOptions) -> dict[str, Any]:
@@ -213,7 +217,7 @@ async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
     for tries_left in reversed(range(_CAPTURE_TRIES)):
         try:
             response = await tab.session.send("Page.captureScreenshot", {"optimizeForSpeed": True, **parameters})
-        except PlaywrightError as error:
+        except BrowserError as error:
             if "Unable to capture" not in error.message or not tries_left:
                 raise
         else:

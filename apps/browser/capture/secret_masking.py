@@ -5,16 +5,17 @@ import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
-from playwright.async_api import Error as PlaywrightError
-from playwright.async_api import Frame, JSHandle, Locator
-
-from apps.browser.failures import best_effort
+from apps.browser.cdp.frame import Frame
+from apps.browser.cdp.javascript import RemoteObject
+from apps.browser.failures import BrowserError, best_effort
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.tab import Tab
 from apps.jobspec.redaction import Redactor
 
 _FRAME_S = 2
 _TYPED = 'Symbol.for("loadline.typed")'
+MARK_FIELD = f"(field, isSecret) => {{ (field.control ?? field)[{_TYPED}] = isSecret; }}"
+"""Records whether a field holds a secret. Its text may not match, since a page may reformat a card number."""
 _READ = f"""links => {{
   const runs = [[]], attributes = [], fields = [], roots = [document];
   const note = (element, name, text) => text && attributes.push({{element, name, text}});
@@ -108,17 +109,12 @@ _MASK = """({runs, attributes, fields, roots, undo}, plan) => {
 _UNMASK = "({undo}) => undo.splice(0).reverse().forEach(step => step())"
 
 
-async def mark_field(field: Locator, is_secret: bool) -> None:
-    """Record whether a field holds a secret. Its text may not match, since a page may reformat a card number."""
-    await field.evaluate(f"(field, isSecret) => {{ (field.control ?? field)[{_TYPED}] = isSecret; }}", is_secret)
-
-
 @contextlib.asynccontextmanager
 async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -> AsyncIterator[None]:
     if not builder.redact:
         yield
         return
-    handles: list[JSHandle] = []
+    handles: list[RemoteObject] = []
     async with tab.restore_afterwards(lambda: _unmask(handles)):
         is_visible = await _mask_frame(tab.page.main_frame, builder.redact, links, handles)
         for frame in tab.page.frames[1:]:
@@ -129,18 +125,18 @@ async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -
         builder.warn_redacted("a PDF" if links else "a screenshot")
 
 
-async def _mask_frame(frame: Frame, redact: Redactor, links: bool, handles: list[JSHandle]) -> bool:
+async def _mask_frame(frame: Frame, redact: Redactor, links: bool, handles: list[RemoteObject]) -> bool:
     """Mask one frame. Its texts are matched in Python, since a frame of another site must not be given the secrets."""
     handles.append(handle := await frame.evaluate_handle(_READ, links))
     plan = _plan_masking(await handle.evaluate(_TEXTS), redact)
     return any(plan.values()) and bool(await handle.evaluate(_MASK, plan))
 
 
-async def _unmask(handles: list[JSHandle]) -> None:
+async def _unmask(handles: list[RemoteObject]) -> None:
     for handle in handles:
-        with contextlib.suppress(PlaywrightError):  # its document has gone
+        with contextlib.suppress(BrowserError):  # its document has gone
             await handle.evaluate(_UNMASK)
-            await handle.dispose()
+            handle.dispose()
 
 
 def _plan_masking(page: dict[str, Any], redact: Redactor) -> dict[str, list[Any]]:

@@ -1,1 +1,1 @@
-"""The browser process and Playwright's driver: launch, memory limits and crash detection."""
+"""The browser's process and Playwright's driver: launch, memory limits and crash detection."""

@@ -6,21 +6,20 @@ from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
 
-from playwright.async_api import CDPSession
-
 from apps.browser import failures
+from apps.browser.cdp.connection import CdpSession
+from apps.browser.cdp.context import BrowserContext
 from apps.browser.chromium.memory_watchdog import VERDICT_S, MemoryWatchdog, SuspectKill
 from apps.browser.chromium.service_crashes import ServiceTracker
 from apps.core.failures import Failure
 
-_LIST_TARGETS_S = 2
 _POLL_S = 0.05
 HOLD_S = 5
 """The longest that closing a context waits for the verdict on another context's `SuspectKill`."""
 
 
 class CrashMonitor:
-    def __init__(self, browser: CDPSession, memory: MemoryWatchdog) -> None:
+    def __init__(self, browser: CdpSession, memory: MemoryWatchdog) -> None:
         self._browser = browser
         self._memory = memory
         self.services = ServiceTracker(browser)
@@ -32,14 +31,11 @@ class CrashMonitor:
         kinds = [{"type": "page"}, {"type": "iframe"}]
         await self._browser.send("Target.setDiscoverTargets", {"discover": True, "filter": kinds})
 
-    async def find_cause(self, page: CDPSession) -> Failure | SuspectKill:
-        """Return the cause of a crash in the page's context. A `SuspectKill` gets its verdict after that closes."""
-        async with failures.best_effort(_LIST_TARGETS_S):
-            targets = await list_context_targets(page, self._browser, "page", "iframe")
-            target_ids = {target["targetId"] for target in targets}
-            blames = [blame for target, blame in self._killed if target in target_ids]
-            if blames and True not in blames:
-                return next((blame for blame in blames if isinstance(blame, SuspectKill)), failures.RENDERER_KILLED)
+    def find_cause(self, context: BrowserContext) -> Failure | SuspectKill:
+        """Return the cause of a crash in the context. A `SuspectKill` gets its verdict after that closes."""
+        blames = [blame for target_id, blame in self._killed if target_id in context.crashed_target_ids]
+        if blames and True not in blames:
+            return next((blame for blame in blames if isinstance(blame, SuspectKill)), failures.RENDERER_KILLED)
         return failures.PAGE_CRASHED
 
     @contextlib.asynccontextmanager
@@ -64,10 +60,3 @@ class CrashMonitor:
 async def wait_for_verdict(suspect_kill: SuspectKill) -> Failure:
     await asyncio.to_thread(suspect_kill.ended.wait, VERDICT_S)
     return failures.RENDERER_KILLED if suspect_kill.was_wrong or suspect_kill.is_inconclusive else failures.PAGE_CRASHED
-
-
-async def list_context_targets(page: CDPSession, browser: CDPSession, *kinds: str) -> list[dict[str, Any]]:
-    """Return the targets in the page's context, as the browser lists them."""
-    context_id = (await page.send("Target.getTargetInfo"))["targetInfo"]["browserContextId"]
-    response = await browser.send("Target.getTargets", {"filter": [{"type": kind} for kind in kinds]})
-    return [target for target in response["targetInfos"] if target["browserContextId"] == context_id]

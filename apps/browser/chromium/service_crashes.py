@@ -7,8 +7,8 @@ import contextlib
 import time
 
 import psutil
-from playwright.async_api import CDPSession
 
+from apps.browser.cdp.connection import CdpSession
 from apps.core.failures import ErrorKind, Failure
 from apps.core.system.processes import ProcessRef
 from apps.machine import host_faults
@@ -25,7 +25,7 @@ RunningServices = dict[str, ProcessRef]
 
 
 class ServiceTracker:
-    def __init__(self, browser: CDPSession) -> None:
+    def __init__(self, browser: CdpSession) -> None:
         self._browser = browser
         self._launched_at = self._listed_at = time.monotonic()
         self._running: RunningServices = {}

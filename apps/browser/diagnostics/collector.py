@@ -4,8 +4,9 @@ import json
 import time
 from typing import Any
 
-from playwright.async_api import BrowserContext, ConsoleMessage, Request, Response, WebError
-
+from apps.browser.cdp import console
+from apps.browser.cdp.context import BrowserContext
+from apps.browser.cdp.network import ABORTED, Request
 from apps.browser.outcome_builder import DIAGNOSTIC_NAMES, OutcomeBuilder
 from apps.browser.page.network_monitor import RENDERED_TYPES, NetworkMonitor
 from apps.core.units import MB
@@ -52,51 +53,45 @@ class DiagnosticsCollector:
         self._monitor = monitor
         self._console = _JsonLog(builder) if "console" in requested else None
         self._requests = _JsonLog(builder) if "failed_requests" in requested else None
-        self._responded: set[Request] = set()
 
-    def start(self, context: BrowserContext) -> None:
-        if self._console:
-            context.on("console", self._on_console)
-            context.on("weberror", self._on_page_error)
+    async def start(self, context: BrowserContext) -> None:
         if self._requests:
             context.on("response", self._on_response)
             context.on("requestfailed", self._on_failed)
-            context.on("requestfinished", lambda request: self._responded.discard(request))
+        if self._console:
+            console.listen(context, self._on_console)
+            await context.configure_targets(console.iter_enable_commands)
 
     def stop(self) -> None:
         """Save the logs. Call this before the gate is shut, which makes the remaining requests fail."""
         if self._console:
             self._console.save_as(DIAGNOSTIC_NAMES["console"])
         if self._requests:
-            for request, began in self._monitor.pending(_RESOURCE_TYPES, 0).items():
-                if request not in self._responded:
-                    self._log_request(request, "unanswered", "It had no answer when the job ended.", began=began)
+            for request in self._monitor.pending(_RESOURCE_TYPES, 0):
+                if not request.status:
+                    self._log_request(
+                        request, "unanswered", "It had no answer when the job ended.", began=request.began
+                    )
             self._requests.save_as(DIAGNOSTIC_NAMES["failed_requests"])
         self._console = self._requests = None
 
-    def _on_console(self, message: ConsoleMessage) -> None:
+    def _on_console(self, message: console.ConsoleMessage) -> None:
         if self._console and not self._monitor.is_logging_in:
-            url, line = message.location["url"], message.location["lineNumber"] + 1
-            self._console.add(level=message.type, text=message.text, url=url, line=line)
+            place = {} if message.level == "uncaught" else {"url": message.url, "line": message.line}
+            self._console.add(None, level=message.level, text=message.text, **place)
 
-    def _on_page_error(self, event: WebError) -> None:
-        if self._console and not self._monitor.is_logging_in:
-            self._console.add(level="uncaught", text=event.error.stack or event.error.message)
-
-    def _on_response(self, response: Response) -> None:
-        self._responded.add(response.request)
-        if response.status >= 400:
-            self._log_request(response.request, "http_error", f"It answered {response.status}.", response.status)
+    def _on_response(self, request: Request) -> None:
+        if request.status >= 400:
+            self._log_request(request, "http_error", f"It answered {request.status}.", request.status)
 
     def _on_failed(self, request: Request) -> None:
-        error, has_response = request.failure or "", request in self._responded
-        self._responded.discard(request)
+        error = request.error
         if error.startswith("net::ERR_BLOCKED_BY_CLIENT"):
             self._log_request(request, "blocked", "The job's `block` names its type.")
-        elif not error.startswith("net::ERR_ABORTED"):
+        elif not error.startswith(ABORTED):
             if (failure := self._monitor.get_load_failure(request.url, error)).code != "http_error":
                 self._log_request(request, failure.code, failure.message)
-        elif not has_response:
+        elif not request.status:
             self._log_request(request, "aborted", "The page or the browser gave it up.")
 
     def _log_request(

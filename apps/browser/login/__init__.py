@@ -1,1 +1,1 @@
-"""Loads and saves an identity's session, and logs in again when the session has lapsed."""
+"""Logs an identity in again when its saved session has lapsed."""

@@ -6,8 +6,8 @@ import time
 
 from playwright.async_api import Error as PlaywrightError
 
-from apps.browser.page.tab import Tab
-from apps.browser.steps import conditions
+from apps.browser.automation.attachment import Window
+from apps.browser.steps import element_conditions
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.login import Login, Sign
@@ -29,20 +29,21 @@ def is_same_page(url: str, other: str) -> bool:
     return strip_query(url).removesuffix("/") == strip_query(other).removesuffix("/")
 
 
-async def shows_sign(tab: Tab, sign: Sign | None) -> bool:
+async def shows_sign(window: Window, sign: Sign | None) -> bool:
     if sign is None:
         return False
     expected = steps.Expect(do="expect", **sign.model_dump(exclude_none=True))
     with contextlib.suppress(PlaywrightError):  # the page is navigating
-        return await conditions.Expectation(expected).find_mismatch(tab.page.main_frame) is None
+        await window.catch_up()
+        return await element_conditions.Expectation(expected).find_mismatch(window.page.main_frame) is None
     return False
 
 
-async def get_logged_out_reason(tab: Tab, logged_in: Sign | None, logged_out: Sign | None) -> str | None:
+async def get_logged_out_reason(window: Window, logged_in: Sign | None, logged_out: Sign | None) -> str | None:
     """Return why the page is not logged in, or None if it is."""
     until = time.monotonic() + SIGN_WAIT_S
-    while not await shows_sign(tab, logged_out):
-        if logged_in is None or await shows_sign(tab, logged_in):
+    while not await shows_sign(window, logged_out):
+        if logged_in is None or await shows_sign(window, logged_in):
             return None
         if time.monotonic() > until:
             return "The page does not show `logged_in`."
@@ -50,10 +51,11 @@ async def get_logged_out_reason(tab: Tab, logged_in: Sign | None, logged_out: Si
     return SHOWS_LOGGED_OUT
 
 
-async def passes_check_url(tab: Tab, login: Login) -> bool:
+async def passes_check_url(window: Window, login: Login) -> bool:
     """Return true if the class has no `check_url`, or that page is logged in."""
     if not login.check_url:
         return True
+    tab = window.tab
     await tab.goto(login.check_url, "load")
     try:
         await tab.settle()
@@ -62,4 +64,4 @@ async def passes_check_url(tab: Tab, login: Login) -> bool:
             return False
         raise
     was_redirected = is_same_page(tab.url, login.page) and not is_same_page(login.page, login.check_url)
-    return not was_redirected and await get_logged_out_reason(tab, login.logged_in, login.logged_out) is None
+    return not was_redirected and await get_logged_out_reason(window, login.logged_in, login.logged_out) is None

@@ -2,15 +2,18 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from apps.browser.automation.attachment import PlaywrightAttachment, Window
+from apps.browser.executors.base import RunningJob
+from apps.browser.executors.selection import get_attached_executor
 from apps.browser.login import checks
 from apps.browser.outcome_builder import OutcomeBuilder
-from apps.browser.page.tab import Tab
-from apps.browser.steps.runner import StepRunner
+from apps.browser.recorder.windows import restore_device
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps
-from apps.jobspec.attempt import AttemptSpec, get_effective_device
+from apps.jobspec.attempt import get_effective_device
 from apps.jobspec.login import Login
 from apps.jobspec.recording import RecordedChange, RecordedStep
 from apps.jobspec.steps import Step
@@ -31,13 +34,23 @@ class _AlreadyLoggedIn(Exception):
 
 
 class LoginFlow:
-    def __init__(self, login: Login, tab: Tab, spec: AttemptSpec) -> None:
-        self._login, self._tab, self._spec = login, tab, spec
+    def __init__(
+        self,
+        login: Login,
+        job: RunningJob,
+        playwright: PlaywrightAttachment,
+        window: Window,
+        before_submit: Callable[[], Awaitable[None]],
+    ) -> None:
+        spec = job.spec
+        self._login, self._window, self._tab, self._spec = login, window, window.tab, spec
+        self._before_submit = before_submit
         self._submitted_at: float | None = None
         self._has_typed = False
         # A separate outcome: what a login reads is not for the submitter, and a login is safe to repeat.
         login_spec = replace(spec, work=login.work, device=get_effective_device(spec), bundle=None, function="")
-        self.runner = StepRunner(tab, login_spec, OutcomeBuilder(login_spec), before_step=self._before_step)
+        login_job = RunningJob(login_spec, OutcomeBuilder(login_spec), job.tabs)
+        self.executor = get_attached_executor(login_spec)(login_job, playwright, window, before_step=self._before_step)
 
     @property
     def has_submitted(self) -> bool:
@@ -46,7 +59,7 @@ class LoginFlow:
     async def run(self) -> None:
         """Log in. Submit nothing if the login page shows that the session is still valid."""
         self._tab.monitor.is_logging_in = True
-        steps_task = asyncio.create_task(self._run_steps())
+        steps_task = asyncio.create_task(self.executor.run())
         already_logged_in = asyncio.create_task(self._wait_until_already_logged_in())
         try:
             done, _ = await asyncio.wait([steps_task, already_logged_in], return_when=asyncio.FIRST_COMPLETED)
@@ -59,39 +72,35 @@ class LoginFlow:
             if not await self._is_accepted():
                 raise checks.login_required("The site did not show that it had accepted it.")
         if self._login.recording:
-            await self._tab.emulate_device(get_effective_device(self._spec))  # undo the recording's `setViewport`
+            await restore_device(self._tab)
         self._tab.monitor.is_logging_in = False
-
-    async def _run_steps(self) -> None:
-        await self.runner.open()
-        await self.runner.run_steps()
 
     async def _before_step(self, step: Step | RecordedStep) -> None:
         if not step.acts:
             return
-        if not self._has_typed and self._spec.session and await checks.shows_sign(self._tab, self._login.logged_in):
+        if not self._has_typed and self._spec.session and await checks.shows_sign(self._window, self._login.logged_in):
             raise _AlreadyLoggedIn
         self._has_typed = True
         if not isinstance(step, steps.Fill | RecordedChange):
-            if not self.has_submitted and self._spec.before_login:
-                await self._spec.before_login()
+            if not self.has_submitted:
+                await self._before_submit()
             self._submitted_at = time.monotonic()
 
     async def _wait_until_already_logged_in(self) -> None:
         """Return if the site redirects a valid session away from the login page, where the first step would hang."""
-        login, tab, away_since = self._login, self._tab, time.monotonic()
-        while self._spec.session and not self.runner.had_acted:
+        login, window, away_since = self._login, self._window, time.monotonic()
+        while self._spec.session and not self.executor.had_acted:
             await asyncio.sleep(checks.POLL_S)
-            is_away = self._has_typed and not checks.is_same_page(tab.url, login.page)
-            if not is_away or await checks.shows_sign(tab, login.logged_out):
+            is_away = self._has_typed and not checks.is_same_page(window.tab.url, login.page)
+            if not is_away or await checks.shows_sign(window, login.logged_out):
                 away_since = time.monotonic()
-            elif time.monotonic() - away_since > checks.SIGN_WAIT_S or await checks.shows_sign(tab, login.logged_in):
+            elif time.monotonic() - away_since > checks.SIGN_WAIT_S or await checks.shows_sign(window, login.logged_in):
                 self._submitted_at = None
                 return
         await asyncio.Event().wait()
 
     async def _is_accepted(self) -> bool:
-        login, tab = self._login, self._tab
+        login, tab, window = self._login, self._tab, self._window
         began = responded_at = time.monotonic()
         # The page after a login need not show the `logged_in` sign, which describes `check_url`.
         sign = None if login.check_url and login.logged_out else login.logged_in
@@ -102,11 +111,11 @@ class LoginFlow:
             if is_waiting and now < began + RESPONSE_S - REJECTION_S:
                 responded_at = now  # an application may hide its form while it waits, which proves nothing
             if sign:
-                is_logged_in = await checks.shows_sign(tab, sign)
+                is_logged_in = await checks.shows_sign(window, sign)
             else:
-                is_logged_in = now > responded_at + _QUIET_S and not await checks.shows_sign(tab, login.logged_out)
+                is_logged_in = now > responded_at + _QUIET_S and not await checks.shows_sign(window, login.logged_out)
             if is_logged_in or now > responded_at + REJECTION_S:
-                return await checks.passes_check_url(tab, login) if login.check_url else is_logged_in
+                return await checks.passes_check_url(window, login) if login.check_url else is_logged_in
             await asyncio.sleep(checks.POLL_S)
 
     def is_rejection(self, failure: Failure) -> bool:

@@ -4,16 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from apps.browser.automation.attachment import PlaywrightAttachment
+from apps.browser.automation.errors import translate_errors
+from apps.browser.executors.attached import AttachedExecutor
+from apps.browser.executors.base import RunningJob
+from apps.browser.executors.selection import get_attached_executor
 from apps.browser.login import checks
 from apps.browser.login.checks import login_required
 from apps.browser.login.login_flow import LoginFlow
-from apps.browser.outcome_builder import OutcomeBuilder
-from apps.browser.page.tab import Tab, attach
-from apps.browser.steps.runner import PageCheck, StepRunner
+from apps.browser.page.tab import Tab
 from apps.core.failures import Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.artifact_files import open_content
-from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.login import Login
 from apps.jobspec.recording import RecordedStep
 from apps.jobspec.steps import Step
@@ -29,30 +31,62 @@ class _SessionLapsed(Exception):
         self.reason, self.has_acted, self.failure = reason, has_acted, failure
 
 
-class ReloginHandler:
-    def __init__(self, login: Login, tab: Tab, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
-        self.runner = StepRunner(tab, spec, builder)
-        """The runner that is active: the job's or the login's."""
-        self._login, self._tab, self._spec, self._outcome = login, tab, spec, builder.outcome
+class LoginExecutor:
+    """Runs the executor of a job whose class has a login."""
+
+    def __init__(
+        self,
+        login: Login,
+        job: RunningJob,
+        playwright: PlaywrightAttachment,
+        before_submit: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`before_submit` is awaited before a password is sent."""
+        self._login, self._job, self._spec, self._outcome = login, job, job.spec, job.builder.outcome
+        self._playwright, self._window = playwright, playwright.first
+        self._before_submit = before_submit
+        self._active = self._create_job_executor()
+        """The job's executor or the login's."""
         self._login_flow: LoginFlow | None = None
         self._has_submitted = False
         self._was_sent_to_login = False
 
-    async def run(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
+    @property
+    def tab(self) -> Tab:
+        return self._active.tab
+
+    @property
+    def used_tabs(self) -> list[Tab]:
+        return self._active.used_tabs
+
+    async def run(self) -> None:
+        with translate_errors():
+            await self._run_logged_in()
+            # A sign that could not be checked counts as not shown, so make sure that Playwright was there to check.
+            await self._playwright.round_trip()
+
+    async def build_timeout_failure(self, code: str, summary: str) -> Failure:
+        return await self._active.build_timeout_failure(code, summary)
+
+    def add_step_number(self, failure: Failure) -> Failure:
+        return self._active.add_step_number(failure)
+
+    def _create_job_executor(self) -> AttachedExecutor:
+        return get_attached_executor(self._spec)(self._job, self._playwright, self._window, self._check_page)
+
+    async def _run_logged_in(self) -> None:
         login = self._login
         if self._spec.is_session_in_doubt or not await self._passes_check():
             await self._log_in()
-        if self._spec.function:
-            await self._tab.page.goto("about:blank")
         try:
             try:
-                await self._run_until_logged_out(work)
+                await self._run_until_logged_out()
             except _SessionLapsed as lapsed:
                 if lapsed.has_acted or self._has_submitted:
                     raise
                 self._outcome.result, self._outcome.captures, self._outcome.acted = {}, [], False
                 await self._log_in()
-                await self._run_until_logged_out(work)
+                await self._run_until_logged_out()
         except _SessionLapsed as lapsed:
             raise self._to_job_failure(lapsed) from None
         self._outcome.logged_in = self._has_submitted
@@ -61,18 +95,17 @@ class ReloginHandler:
             raise login_required("The session lapsed while the job ran, so what it captured may be the login page.")
 
     async def _passes_check(self) -> bool:
-        if self._login.check_url and self._tab.page.is_closed():  # the class's function closed it
-            blank = await attach(await self._tab.page.context.new_page())
-            self._tab = await Tab.from_blank(blank, self._spec, self._tab.monitor)
-        self._tab.monitor.is_logging_in = True
+        if self._login.check_url and self._window.tab.page.is_closed:  # the class's function closed it
+            self._window = await self._playwright.get_window(await self._playwright.context.new_page())
+        self._job.tabs.monitor.is_logging_in = True
         try:
-            return await checks.passes_check_url(self._tab, self._login)
+            return await checks.passes_check_url(self._window, self._login)
         finally:
-            self._tab.monitor.is_logging_in = False
+            self._job.tabs.monitor.is_logging_in = False
 
     async def _log_in(self) -> None:
-        self._login_flow = login_flow = LoginFlow(self._login, self._tab, self._spec)
-        self.runner = login_flow.runner
+        login_flow = LoginFlow(self._login, self._job, self._playwright, self._window, self._before_submit)
+        self._login_flow, self._active = login_flow, login_flow.executor
         await login_flow.run()
         self._login_flow, self._has_submitted = None, login_flow.has_submitted
         # That the form has gone proves little. Without another sign, the job's own page must confirm the login.
@@ -91,12 +124,13 @@ class ReloginHandler:
             return JobFailed(lapsed.failure)  # the account may not see that page
         return login_required(f"The page is not logged in, and a login has not changed that. {lapsed.reason}")
 
-    async def _run_until_logged_out(self, work: Callable[[PageCheck], Awaitable[None]]) -> None:
-        working = asyncio.ensure_future(work(self._check_page))
+    async def _run_until_logged_out(self) -> None:
+        self._active = self._create_job_executor()
+        working = asyncio.create_task(self._active.run())
         stuck = asyncio.create_task(self._wait_until_logged_out())
         try:
             done, _ = await asyncio.wait([working, stuck], return_when=asyncio.FIRST_COMPLETED)
-            has_acted = self.runner.had_acted if self.runner.awaits_element else self._outcome.acted
+            has_acted = self._active.had_acted if self._active.awaits_element else self._outcome.acted
         finally:
             stuck.cancel()
             if working.cancel():
@@ -104,7 +138,7 @@ class ReloginHandler:
         if working not in done:
             raise _SessionLapsed(checks.SHOWS_LOGGED_OUT, has_acted=has_acted)
         if isinstance(error := working.exception(), JobFailed):
-            if await checks.shows_sign(self.runner.tab, self._login.logged_out):
+            if await checks.shows_sign(self._active.window, self._login.logged_out):
                 raise _SessionLapsed(checks.SHOWS_LOGGED_OUT, has_acted=has_acted)
             if error.failure.status in checks.UNAUTHORIZED_STATUSES:
                 raise _SessionLapsed(error.failure.message, has_acted=has_acted, failure=error.failure)
@@ -115,21 +149,22 @@ class ReloginHandler:
         polls = 0
         while polls * _POLL_S < STUCK_S:
             await asyncio.sleep(_POLL_S)
-            polls = polls + 1 if await checks.shows_sign(self.runner.tab, self._login.logged_out) else 0
+            polls = polls + 1 if await checks.shows_sign(self._active.window, self._login.logged_out) else 0
 
-    async def _check_page(self, tab: Tab, step: Step | RecordedStep | None) -> None:
+    async def _check_page(self, step: Step | RecordedStep | None) -> None:
         """Raise _SessionLapsed if the page is logged out. Called on the job's first page, and after each capture."""
         login, has_acted = self._login, self._outcome.acted
+        window, tab = self._active.window, self._active.tab
         if isinstance(step, steps.Download):
             self._check_download(step)
-        if tab.shows_bundle or tab.page.is_closed() or not tab.url.startswith("http"):
+        if tab.shows_bundle or tab.page.is_closed or not tab.url.startswith("http"):
             return
         was_requested = any(checks.is_same_page(url, login.page) for _, url in self._spec.work.urls)
         self._was_sent_to_login = not (has_acted or was_requested) and checks.is_same_page(tab.url, login.page)
-        if self._was_sent_to_login and not await checks.shows_sign(tab, login.logged_in):
+        if self._was_sent_to_login and not await checks.shows_sign(window, login.logged_in):
             raise _SessionLapsed("The site led it to the login page.", has_acted=False)
         logged_in = None if login.check_url else login.logged_in
-        if reason := await checks.get_logged_out_reason(tab, logged_in, login.logged_out):
+        if reason := await checks.get_logged_out_reason(window, logged_in, login.logged_out):
             raise _SessionLapsed(reason, has_acted=has_acted)
 
     def _check_download(self, step: steps.Download) -> None:
@@ -137,7 +172,7 @@ class ReloginHandler:
         with open_content(self._outcome.captures[-1].data) as file:
             is_html = file.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(_HTML_PREFIXES)
         if is_html and not (step.name or "").lower().endswith((".html", ".htm")):
-            number = self.runner.step_number or 1
+            number = self._active.step_number or 1
             has_acted = not step.url or any(earlier.acts for earlier in self._spec.work.all_steps[: number - 1])
             reason = "The download is a web page. If it is meant to be, give it a `name` that ends in .html."
             raise _SessionLapsed(reason, has_acted=has_acted)

@@ -7,8 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from urllib.parse import unquote, urlsplit
 
-from playwright.async_api import Route
-
+from apps.browser.page.interception import PausedRequest
 from apps.core.failures import ErrorKind, Failure
 from apps.egress.route_rules import SUBMITTED_HOST
 from apps.jobspec.attempt import HtmlBundle
@@ -65,14 +64,17 @@ class Assets:
         return content_type + _get_charset_suffix(content_type, data), data
 
 
-async def serve_asset(assets: Assets, abort: Callable[[Failure], None], route: Route) -> None:
-    url = route.request.url
-    if asset := assets.find(url, route.request.resource_type):
-        await route.fulfill(content_type=asset[0], body=asset[1])
-        return
-    if _get_url_path(url) != "/favicon.ico":
-        abort(missing_asset_failure(url))
-    await route.fulfill(status=404)
+def serve_asset(assets: Assets, abort: Callable[[Failure], None], request: PausedRequest) -> bool:
+    """Answer a request for the submitted document's origin. Return false for any other."""
+    if request.has_response or not request.url.startswith(ORIGIN):
+        return False
+    if asset := assets.find(request.url, request.resource_type):
+        request.fulfill(*asset)
+        return True
+    if _get_url_path(request.url) != "/favicon.ico":
+        abort(missing_asset_failure(request.url))
+    request.fulfill("text/plain", status=404)
+    return True
 
 
 def _get_url_path(url: str) -> str:

@@ -1,15 +1,14 @@
 """Runs a job's scripts and `extract` steps in the page, and returns their values as strict JSON."""
 
 import json
-from typing import Any
-
-from playwright.async_api import Frame, Locator
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from apps.browser.failures import job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.jobspec.steps import Evaluate, Extract
 
-# A value is measured in the page, so that one too large never reaches the driver or the worker.
+# A value is measured in the page, so that one too large never reaches the worker.
 _PACK = """(value, room, depth) => {
   const path = [];
   let size = 0, problem;
@@ -70,19 +69,28 @@ _EXTRACT = f"""(found, [property, attribute, room]) => {{
 }}"""
 
 
-async def evaluate(frame: Frame, step: Evaluate, builder: OutcomeBuilder) -> None:
+class ScriptableFrame(Protocol):
+    """What Loadline's frames and Playwright's have in common."""
+
+    @property
+    def url(self) -> str: ...
+
+    async def evaluate(self, function: str, argument: Any = None, /) -> Any: ...
+
+
+async def evaluate(frame: ScriptableFrame, step: Evaluate, builder: OutcomeBuilder) -> None:
     limits = builder.result_bytes_left, builder.limits.json_depth
     packed = await frame.evaluate(_EVALUATE, [step.script, json.dumps(step.arg), bool(step.as_), *limits])
     if step.as_:
         builder.add_value(step.as_, _unpack(packed, builder))
 
 
-async def is_truthy(frame: Frame, script: str) -> bool:
+async def is_truthy(frame: ScriptableFrame, script: str) -> bool:
     return bool(await frame.evaluate(_IS_TRUTHY, script))
 
 
-async def extract(matches: Locator, step: Extract, builder: OutcomeBuilder) -> None:
-    read = matches.evaluate_all if step.all else matches.first.evaluate
+async def extract(read: Callable[[str, Any], Awaitable[Any]], step: Extract, builder: OutcomeBuilder) -> None:
+    """`read` evaluates a function on the step's element, or on the list of all its elements."""
     packed = await read(_EXTRACT, [step.property, step.attribute, builder.result_bytes_left])
     builder.add_value(step.as_, _unpack(packed, builder))
 

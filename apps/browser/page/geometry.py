@@ -1,8 +1,10 @@
 """Rectangles on a page, and the size of the page and its viewport."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from apps.browser.cdp.javascript import RemoteObject
+from apps.browser.failures import BrowserError
 from apps.browser.page.tab import Tab
 
 
@@ -48,6 +50,37 @@ class Box(NamedTuple):
 
 Tiles = list[tuple[Box, bytes]]
 """PNG images, each with its position."""
+
+
+class Bounds(NamedTuple):
+    """An element's border box in CSS pixels, measured from the viewport's top left corner."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Element(Protocol):
+    """The element that a selector matches."""
+
+    async def wait_until_attached(self) -> None: ...
+
+    async def wait_until_visible(self) -> None: ...
+
+    async def evaluate(self, function: str, argument: Any = None, /) -> Any: ...
+
+    async def get_bounds(self) -> Bounds | None: ...
+
+
+async def get_bounds(element: RemoteObject) -> Bounds | None:
+    """Return the bounds of an element in the main frame's process, or None if it is not displayed."""
+    try:
+        quad = (await element.session.send("DOM.getBoxModel", {"objectId": element.id}))["model"]["border"]
+    except BrowserError:
+        return None
+    xs, ys = quad[::2], quad[1::2]
+    return Bounds(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
 
 
 async def get_layout(tab: Tab) -> tuple[Box, Box]:

@@ -7,7 +7,7 @@ so anything that might register a callback counts as one.
 import asyncio
 import re
 
-from playwright.async_api import Response
+from apps.browser.cdp.network import Request
 
 MAX_DOCUMENT_BYTES = 200_000
 # Timer ids and animation frame ids each start at 1, and all of a document's JavaScript worlds share them.
@@ -35,20 +35,20 @@ class PageSources:
 
     def __init__(self) -> None:
         self.are_readable = True
-        self._document: Response | None = None
-        self._scripts: list[Response] = []
+        self._document: Request | None = None
+        self._scripts: list[Request] = []
 
     def record_request(self, resource_type: str) -> None:
         self.are_readable &= resource_type in _STATIC_TYPES
 
-    def record_response(self, response: Response, resource_type: str) -> None:
+    def record_response(self, request: Request) -> None:
         if not self.are_readable:
             return
-        if resource_type == "document" and not 300 <= response.status < 400:
-            self.are_readable, self._document = self._document is None, response
-        elif resource_type == "script":
-            length = response.headers.get("content-length", "")
-            self._scripts.append(response)
+        if request.resource_type == "document" and not 300 <= request.status < 400:
+            self.are_readable, self._document = self._document is None, request
+        elif request.resource_type == "script":
+            length = request.response_headers.get("content-length", "")
+            self._scripts.append(request)
             is_small = len(length) < 10 and length.isdecimal() and int(length) <= _MAX_SCRIPT_BYTES
             self.are_readable = is_small and len(self._scripts) <= _MAX_SCRIPTS
 
@@ -56,8 +56,8 @@ class PageSources:
         """Return true if no source can register a callback. The timeout is for a worker's script, which may hang."""
         if not self._document:
             return False
-        responses = (self._document, *self._scripts)
-        bodies = asyncio.gather(*(response.body() for response in responses), return_exceptions=True)
+        requests = (self._document, *self._scripts)
+        bodies = asyncio.gather(*(request.read_body() for request in requests), return_exceptions=True)
         try:
             texts = [body for body in await asyncio.wait_for(bodies, within_s) if isinstance(body, bytes)]
         except TimeoutError:

@@ -1,79 +1,102 @@
-"""Intercepts requests to serve assets, block resources and add headers. That is slow, so a job must ask for each."""
+"""Pauses the requests that a rule asks for, in every page, frame and worker of a context, and lets the rule answer."""
 
+import base64
 import contextlib
-import re
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from ada_url import URL
-from playwright.async_api import BrowserContext, CDPSession, Route
-from playwright.async_api import Error as PlaywrightError
-
-from apps.browser.page.asset_server import ORIGIN, Assets, serve_asset
-from apps.browser.page.network_monitor import NetworkMonitor
-from apps.jobspec.attempt import AttemptSpec
-from apps.jobspec.work import Work
+from apps.browser.cdp.connection import Command, Params
+from apps.browser.cdp.context import BrowserContext
+from apps.browser.cdp.network import to_resource_type
+from apps.browser.cdp.page import Page
+from apps.browser.cdp.target import Target
 
 
-async def prepare_context(context: BrowserContext, spec: AttemptSpec, monitor: NetworkMonitor) -> None:
-    work = spec.work
+class PausedRequest:
+    """A `Fetch.requestPaused` event. The request waits until one of the methods here is called."""
 
-    async def block(route: Route) -> None:
-        is_blocked = route.request.resource_type in work.block and not monitor.is_logging_in
-        await (route.abort("blockedbyclient") if is_blocked else route.fallback())
+    def __init__(self, target: Target, event: Params) -> None:
+        self.target = target
+        self.event = event
+        self.url: str = event["request"]["url"]
+        self.headers: dict[str, str] = event["request"]["headers"]
+        self.resource_type = to_resource_type(event["resourceType"])
+        self.has_response = "responseStatusCode" in event or "responseErrorReason" in event
 
-    if spec.bundle:
-        serve = partial(serve_asset, Assets(spec.bundle), monitor.abort)
-        await context.route(re.compile("^" + re.escape(ORIGIN)), ignore_if_closed(serve))
-    if work.block:
-        await context.route("**/*", ignore_if_closed(block))
-    if cookies := _build_cookies(work):
-        await context.add_cookies(cookies)
+    def is_navigation_of(self, page: Page) -> bool:
+        return self.resource_type == "document" and self.event.get("frameId") == page.id
 
+    def resume(self, headers: Mapping[str, str] | None = None) -> None:
+        self._post("Fetch.continueRequest", {} if headers is None else {"headers": _to_entries(headers)})
 
-def ignore_if_closed(handler: Callable[[Route], Awaitable[None]]) -> Callable[[Route], Awaitable[None]]:
-    """Wrap a route handler to ignore Playwright's errors, which would be raised in whichever job calls it next."""
+    def resume_response(self, headers: list[dict[str, str]]) -> None:
+        status = self.event["responseStatusCode"]
+        self._post("Fetch.continueResponse", {"responseCode": status, "responseHeaders": headers})
 
-    async def guarded(route: Route) -> None:
-        with contextlib.suppress(PlaywrightError):
-            await handler(route)
+    def fail(self, reason: str) -> None:
+        self._post("Fetch.failRequest", {"errorReason": reason})
 
-    return guarded
+    def fulfill(self, content_type: str, body: bytes = b"", status: int = 200) -> None:
+        headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
+        if origin := self.headers.get("Origin"):  # as for a font or a module in a sandboxed frame
+            headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Allow-Credentials": "true"}
+        response = {"responseCode": status, "responseHeaders": _to_entries(headers)}
+        self._post("Fetch.fulfillRequest", response | {"body": base64.b64encode(body).decode()})
 
+    def _post(self, method: str, params: Params) -> None:
+        def fail_on_error(response: Params) -> None:
+            if "error" in response and method != "Fetch.failRequest":  # or the request would stay paused
+                self.fail("Failed")
 
-async def add_headers(session: CDPSession, work: Work, monitor: NetworkMonitor) -> None:
-    """Add the job's headers to requests for its own origins. Playwright would send them along redirects to any site."""
-    extra = {name: value for name, value in work.headers.items() if name.lower() != "cookie"}
-    origins = _get_job_origins(work)
-    if not extra or not origins:
-        return
-    replaced = {name.lower() for name in extra}
-
-    def on_paused(event: dict[str, Any]) -> None:
-        request, params = event["request"], {"requestId": event["requestId"]}
-        # The pattern for a URL with credentials also matches other sites' URLs that have an @ in their path or query.
-        if not monitor.is_logging_in and URL(request["url"]).origin in origins:
-            kept = {name: value for name, value in request["headers"].items() if name.lower() not in replaced}
-            params["headers"] = [{"name": name, "value": value} for name, value in (kept | extra).items()]
-        monitor.spawn(session.send("Fetch.continueRequest", params))
-
-    session.on("Fetch.requestPaused", on_paused)
-    plain = [origin.replace("*", r"\*") + "/*" for origin in origins]
-    with_credentials = [pattern.replace("://", "://*@") for pattern in plain]
-    patterns = [{"urlPattern": pattern} for pattern in plain + with_credentials]
-    await session.send("Fetch.enable", {"patterns": patterns})
+        self.target.session.post(method, {"requestId": self.event["requestId"], **params}, fail_on_error)
 
 
-def _get_job_origins(work: Work) -> set[str]:
-    """Return the origins of the job's URLs, and the https origins to which plain http sites usually redirect."""
-    urls = [URL(href) for _, href in work.urls]
-    return {url.origin for url in urls} | {f"https://{url.hostname}" for url in urls if not url.port}
+@dataclass(frozen=True, eq=False)
+class InterceptionRule:
+    patterns: Sequence[Params]
+    """The `Fetch.RequestPattern`s to pause. Each paused request costs a round trip, so they should be narrow."""
+    handle: Callable[[PausedRequest], bool]
+    """Is also given the requests that other rules have paused. Returns true if it takes this one."""
 
 
-def _build_cookies(work: Work) -> list[Any]:
-    """Convert the job's Cookie header into cookies, since Chromium overwrites that header from its own store."""
-    lines = [value for name, value in work.headers.items() if name.lower() == "cookie"]
-    pairs = [pair.strip().partition("=") for line in lines for pair in line.split(";") if pair.strip()]
-    origins = {URL(href).origin for _, href in work.urls}
-    return [{"name": name, "value": value, "url": origin} for origin in origins for name, _, value in pairs]
+class Interceptor:
+    """A session has only one set of patterns, so all rules share it. The latest rule is asked first."""
+
+    def __init__(self, context: BrowserContext) -> None:
+        self._context = context
+        self._rules: list[InterceptionRule] = []
+        self._is_listening = False
+
+    async def add(self, *rules: InterceptionRule) -> None:
+        self._rules[:0] = rules
+        if self._is_listening:
+            await self._context.send_to_targets(self._iter_commands)
+        elif rules:
+            self._is_listening = True
+            self._context.on("Fetch.requestPaused", self._on_paused)
+            await self._context.configure_targets(self._iter_commands)
+
+    @contextlib.asynccontextmanager
+    async def applying(self, rule: InterceptionRule) -> AsyncIterator[None]:
+        try:
+            await self.add(rule)
+            yield
+        finally:
+            self._rules.remove(rule)
+            for target in self._context.targets.values():  # not awaited, since the page may be unresponsive
+                for command in self._iter_commands(target):
+                    target.session.post(*command)
+
+    def _iter_commands(self, target: Target) -> Iterator[Command]:
+        if target.type != "worker":  # its requests are paused in the session of its frame
+            patterns = [pattern for rule in self._rules for pattern in rule.patterns]
+            yield ("Fetch.enable", {"patterns": patterns}) if patterns else ("Fetch.disable", {})
+
+    def _on_paused(self, target: Target, event: Params) -> None:
+        request = PausedRequest(target, event)
+        if not any(rule.handle(request) for rule in self._rules):
+            request.resume()
+
+
+def _to_entries(headers: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"name": name, "value": value} for name, value in headers.items()]

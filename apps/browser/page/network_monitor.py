@@ -1,19 +1,17 @@
-"""Monitors a context's requests, windows, dialogs, downloads and errors.
-
-A listener must never raise: Playwright would raise the error in whichever job makes the next call.
-"""
+"""Monitors a context's requests, and collects the warnings and the failure that the page causes."""
 
 import asyncio
 import contextlib
 import re
-import time
 from collections.abc import Awaitable, Collection
 from typing import Any
 
-from playwright.async_api import BrowserContext, ConsoleMessage, Download, Frame, Page, Request, Response, WebSocket
-from playwright.async_api import Error as PlaywrightError
-
 from apps.browser import failures
+from apps.browser.cdp.connection import Params
+from apps.browser.cdp.context import BrowserContext
+from apps.browser.cdp.network import Request
+from apps.browser.cdp.page import Page
+from apps.browser.cdp.target import Target
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.asset_server import ORIGIN, missing_asset_failure
 from apps.browser.page.idle_detection import PageSources
@@ -40,20 +38,17 @@ class NetworkMonitor:
     def __init__(self, spec: AttemptSpec, gate: Gate, builder: OutcomeBuilder) -> None:
         self.aborted: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
         """The first failure that ends the job."""
-        self.next_download: asyncio.Future[Download] | None = None
-        """Set by a step that expects a download. Any other download is cancelled."""
-        self.crashed = False
         self.is_logging_in = False
         """While true, the submitter's options do not apply, and the page's activity is not reported to them."""
-        self.own_pages = 0
-        """Pages that Loadline has open for itself, which do not count against the job."""
         self.activity = 0
         """Rises whenever a request that a capture waits for begins or ends."""
         self.sources = PageSources()
         self._spec = spec
         self._gate = gate
         self._builder = builder
-        self._pending: dict[Request, float] = {}
+        self._pending: dict[Request, None] = {}
+        """The unfinished requests that have not been given up, oldest first."""
+        self._websocket_urls: dict[str, str] = {}
         self._statuses: dict[str, int] = {}
         self._errors: dict[str, str] = {}
         self._images: dict[str, bool] = {}
@@ -68,15 +63,9 @@ class NetworkMonitor:
         context.on("response", self._on_response)
         context.on("requestfinished", self.forget)
         context.on("requestfailed", self._on_failed)
-        context.on("page", self._on_page)
-        for page in context.pages:
-            self._on_page(page)
-        context.on("close", lambda _: self.abort(failures.BROWSER_LOST))
-        if self._spec.work.dialogs == "accept":
-            context.on("dialog", lambda dialog: self.spawn(dialog.accept(dialog.default_value)))
-        if "console_error" in self._spec.work.fail_on:
-            context.on("console", self._on_console)
-            context.on("weberror", lambda event: self._on_page_error(event.error))
+        context.on("Network.webSocketCreated", self._on_websocket)
+        context.on("Network.webSocketFrameError", self._on_websocket_error)
+        context.on("Network.webSocketClosed", lambda _, event: self._websocket_urls.pop(event["requestId"], None))
 
     def stop(self) -> None:
         """Stop warning, since requests that fail from now on do so because the job is over."""
@@ -100,23 +89,19 @@ class NetworkMonitor:
         if "denied" in self._spec.work.fail_on and (message := next(iter(self._gate.denied.values()), None)):
             self.abort(Failure(ErrorKind.POLICY, "destination_denied", message, permanent=True))
 
-    def check_pages(self, count: int) -> None:
-        if count - self.own_pages > (limit := self._spec.limits.pages):
-            self.abort(failures.limit_exceeded("pages", limit, "The job has too many pages open").failure)
+    def pending(self, types: Collection[str], since: float) -> list[Request]:
+        """Return the unfinished requests that began at `since` or later."""
+        return [request for request in self._pending if request.began >= since and request.resource_type in types]
 
-    def pending(self, types: Collection[str], since: float) -> dict[Request, float]:
-        """Return the unfinished requests, with the time at which each began."""
-        pending = self._pending.items()
-        return {request: began for request, began in pending if began >= since and request.resource_type in types}
-
-    def get_rendered_requests(self, page: Page, since: float) -> dict[Request, float]:
+    def get_rendered_requests(self, page: Page, since: float) -> list[Request]:
         """Return the page's unfinished requests that a capture waits for."""
         pending = self.pending(RENDERED_TYPES, since)
-        return {request: began for request, began in pending.items() if _is_part_of(request, page)}
+        return [request for request in pending if request.page is page and not request.is_main_document]
 
     def forget(self, request: Request) -> None:
-        if self._pending.pop(request, None) and request.resource_type in RENDERED_TYPES:
-            self.activity += 1
+        if request in self._pending:
+            del self._pending[request]
+            self.activity += request.resource_type in RENDERED_TYPES
 
     @property
     def has_unchecked_assets(self) -> bool:
@@ -164,41 +149,31 @@ class NetworkMonitor:
         task.add_done_callback(self._tasks.discard)
 
     def _on_request(self, request: Request) -> None:
-        self._pending[request] = time.monotonic()
+        self._pending[request] = None
         self.activity += request.resource_type in RENDERED_TYPES
         self.sources.record_request(request.resource_type)
 
-    def _on_response(self, response: Response) -> None:
-        request = response.request
-        self.sources.record_response(response, request.resource_type)
-        if _is_main_document(request):
+    def _on_response(self, request: Request) -> None:
+        self.sources.record_response(request)
+        if request.is_main_document:
             self._errors.pop(_normalize_url(request.url), None)
-            _remember(self._statuses, request.url, response.status)
-        elif request.resource_type == "document" and response.status == 200:
-            self._forget_frame_requests(request)
-        elif request.resource_type == "image" and response.status < 400 and response.status != 204:
+            _remember(self._statuses, request.url, request.status)
+        elif request.resource_type == "image" and request.status < 400 and request.status != 204:
             if len(self._images) < _MAX_IMAGES:
                 self._images.setdefault(_normalize_url(request.url), request.url.startswith(ORIGIN))
-            if "x-mixed-replace" in response.headers.get("content-type", ""):  # a camera's stream has no end
+            if "x-mixed-replace" in request.response_headers.get("content-type", ""):  # a camera's stream has no end
                 self.forget(request)
-        if response.status >= 400 and _is_resource(request):
-            self.warn("resource_failed", failures.http_error(request.url, response.status).message)
-
-    def _forget_frame_requests(self, navigation: Request) -> None:
-        """Forget the requests of a frame's previous document, which end without an event."""
-        if frame := get_frame(navigation):
-            for request in self.get_rendered_requests(frame.page, 0):
-                if request is not navigation and request.frame is frame:
-                    self.forget(request)
+        if request.status >= 400 and _is_resource(request):
+            self.warn("resource_failed", failures.http_error(request.url, request.status).message)
 
     def _on_failed(self, request: Request) -> None:
-        error = request.failure or ""
+        error = request.error
         if fault := self._get_host_fault(request.url, error):
             self.abort(fault)
         self.forget(request)
         if error.startswith(_IGNORED_ERRORS):
             return
-        if _is_main_document(request):
+        if request.is_main_document:
             _remember(self._errors, request.url, error)
         elif not request.url.startswith(_SCHEMES) and _is_from_bundle(request):  # as with C:\logo.png
             self.abort(missing_asset_failure(request.url))
@@ -211,39 +186,14 @@ class NetworkMonitor:
             names_url = failure.message.startswith(request.url)
             self.warn("resource_failed", failure.message if names_url else f"{request.url}: {failure.message}")
 
-    def _on_page(self, page: Page) -> None:
-        page.on("crash", self._on_crash)
-        page.on("download", self._on_download)
-        page.on("websocket", self._on_websocket)
-        self.check_pages(len(page.context.pages))
+    def _on_websocket(self, _: Target, event: Params) -> None:
+        self._websocket_urls[event["requestId"]] = event["url"]
 
-    def _on_websocket(self, websocket: WebSocket) -> None:
-        def on_error(error: str) -> None:
-            # That error also means that the page has too many WebSockets open.
-            if not error.endswith(host_faults.INSUFFICIENT_RESOURCES) and (fault := self._get_host_fault(url, error)):
-                self.abort(fault)
-
-        url = websocket.url
-        websocket.on("socketerror", on_error)
-
-    def _on_crash(self, _: Page) -> None:
-        self.crashed = True
-        self.abort(failures.PAGE_CRASHED)
-
-    def _on_download(self, download: Download) -> None:
-        if self.next_download and not self.next_download.done():
-            self.next_download.set_result(download)
-        else:
-            self.spawn(download.cancel())
-            self.warn("download_ignored", f"The download of {download.url} was cancelled: no step asked for it.")
-
-    def _on_console(self, message: ConsoleMessage) -> None:
-        # Chromium logs every failed request too, and those have a warning of their own.
-        if message.type == "error" and not message.text.startswith("Failed to load resource"):
-            self.warn("console_error", f"The page logged an error: {message.text}")
-
-    def _on_page_error(self, error: PlaywrightError) -> None:
-        self.warn("console_error", f"A script of the page threw an error: {error.message}")
+    def _on_websocket_error(self, _: Target, event: Params) -> None:
+        url, error = self._websocket_urls.get(event["requestId"], ""), event["errorMessage"]
+        # That error also means that the page has too many WebSockets open.
+        if not error.endswith(host_faults.INSUFFICIENT_RESOURCES) and (fault := self._get_host_fault(url, error)):
+            self.abort(fault)
 
 
 def _exceed_limits(requests: Collection[Request]) -> bool:
@@ -254,29 +204,13 @@ def _exceed_limits(requests: Collection[Request]) -> bool:
     return sum(len(fetch.url) + sum(map(len, fetch.headers.values())) for fetch in fetches) >= _MANY_FETCH_BYTES
 
 
-def get_frame(request: Request) -> Frame | None:
-    """Return the request's frame. A service worker's request has none, nor has a new window's first."""
-    with contextlib.suppress(PlaywrightError):
-        return request.frame
-    return None
-
-
-def _is_main_document(request: Request) -> bool:
-    return request.resource_type == "document" and not ((frame := get_frame(request)) and frame.parent_frame)
-
-
-def _is_part_of(request: Request, page: Page) -> bool:
-    frame = get_frame(request)
-    return frame is not None and not _is_main_document(request) and frame.page is page and not frame.is_detached()
-
-
 def _is_from_bundle(request: Request) -> bool:
-    return (frame := get_frame(request)) is not None and frame.page.url.startswith(ORIGIN)
+    return request.page is not None and request.page.main_frame.url.startswith(ORIGIN)
 
 
 def _is_resource(request: Request) -> bool:
     """Return true for a subresource. `Tab` checks the main document, and `serve_asset` the submitted assets."""
-    return not _is_main_document(request) and not request.url.startswith(ORIGIN)
+    return not request.is_main_document and not request.url.startswith(ORIGIN)
 
 
 def _normalize_url(url: str) -> str:

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from playwright.async_api import Frame, Locator
-
+from apps.browser.cdp.frame import Frame
 from apps.browser.failures import best_effort, job_failed
+from apps.browser.page.geometry import Box, Element
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 from apps.jobspec.steps import Scroll
@@ -32,9 +32,14 @@ _HAS_HIDDEN_OVERFLOW = f"""(root = document.documentElement) => {{
   return [root, ...elements(root), ...elements(root.shadowRoot ?? document.createElement("p"))]
     .some(element => (hides(element, "Y") || hides(element, "X")) && isLarge(element, root));
 }}"""
+# `root` is the box of the captured element in the viewport. A frame counts only if it covers most of that.
 _IS_LARGE_FRAME = f"""(frame, root) => {{
   {_IS_LARGE}
-  return root ? root.contains(frame) && isLarge(frame, root) : isLarge(frame, {{}});
+  if (!root) return isLarge(frame, {{}});
+  const box = frame.getBoundingClientRect(), [x, y, offsetWidth, offsetHeight] = root;
+  const clientWidth = Math.min(box.right, x + offsetWidth) - Math.max(box.left, x);
+  const clientHeight = Math.min(box.bottom, y + offsetHeight) - Math.max(box.top, y);
+  return isLarge({{clientWidth, clientHeight}}, {{offsetWidth, offsetHeight}});
 }}"""
 _FRAME_SCROLLS = f"""() => {{
   {_OVERFLOW_HELPERS}
@@ -60,25 +65,25 @@ _SCROLL = f"""(element, [to, x, y]) => {{
 }}"""
 
 
-async def scroll(target: Locator, step: Scroll) -> None:
+async def scroll(target: Element, step: Scroll) -> None:
     if not await target.evaluate(_SCROLL, [step.to, step.x, step.y]):
         raise job_failed("step_failed", f"`{step.selector}` does not scroll, and holds nothing that does.")
 
 
-async def has_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
+async def has_hidden_overflow(tab: Tab, element: Element | None = None) -> bool:
     """Return true if most of the page, or of the element, has its own scroll bar with more content behind it."""
     in_page = await (element.evaluate(_HAS_HIDDEN_OVERFLOW) if element else tab.call(_HAS_HIDDEN_OVERFLOW))
-    return bool(in_page) or await has_frame_with_hidden_overflow(tab, element)
+    bounds = await element.get_bounds() if element else None
+    return bool(in_page) or await has_frame_with_hidden_overflow(tab, Box.enclosing(*bounds) if bounds else None)
 
 
-async def has_frame_with_hidden_overflow(tab: Tab, element: Locator | None = None) -> bool:
-    frames = [frame for frame in tab.page.main_frame.child_frames if frame.url and frame not in tab.unresponsive_frames]
-    return any(await asyncio.gather(*(_frame_has_hidden_overflow(frame, element) for frame in frames)))
+async def has_frame_with_hidden_overflow(tab: Tab, within: Box | None = None) -> bool:
+    frames = [frame for frame in tab.page.main_frame.children if frame.url and frame not in tab.unresponsive_frames]
+    return any(await asyncio.gather(*(_frame_has_hidden_overflow(frame, within) for frame in frames)))
 
 
-async def _frame_has_hidden_overflow(frame: Frame, element: Locator | None) -> bool:
-    async with best_effort(_FRAME_S):  # it has gone, or the element is in another frame
-        root = element and await element.element_handle()
-        if await (await frame.frame_element()).evaluate(_IS_LARGE_FRAME, root):
-            return bool(await frame.evaluate(_FRAME_SCROLLS))
+async def _frame_has_hidden_overflow(frame: Frame, within: Box | None) -> bool:
+    async with best_effort(_FRAME_S):  # it has gone
+        if await (await frame.get_owner_element()).evaluate(_IS_LARGE_FRAME, within):
+            return bool(await frame.call(_FRAME_SCROLLS))
     return False

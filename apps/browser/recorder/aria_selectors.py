@@ -11,11 +11,15 @@ from typing import Any
 
 from playwright.async_api import CDPSession, Frame
 
-from apps.browser.page.tab import Tab, open_frame_session
+from apps.browser.cdp.connection import CdpSession
+from apps.browser.page.tab import Tab
 from apps.browser.recorder import scripts
+from apps.browser.recorder.frame_sessions import open_frame_session
+
+_Session = CdpSession | CDPSession
+"""The worker's own session with a page, or one that Playwright has opened with a frame."""
 
 _PREFIX = "aria/"
-
 _GROUP = {"objectGroup": "recording"}
 _ATTRIBUTE = re.compile(r"""\[\s*(name|role)\s*=\s*(?:"([^"]*)"|'([^']*)'|(\w+))\s*\]""")
 _TEXT_ROLES = ("StaticText", "InlineTextBox", "RootWebArea")
@@ -45,7 +49,7 @@ async def store_matches(tab: Tab, frame: Frame, chains: Mapping[int, list[str]])
 
 
 @contextlib.asynccontextmanager
-async def _open_session(tab: Tab, frame: Frame) -> AsyncIterator[tuple[CDPSession, bool]]:
+async def _open_session(tab: Tab, frame: Frame) -> AsyncIterator[tuple[_Session, bool]]:
     """Yield the frame's CDP session, and whether the frame is its root. Only a cross-site frame has its own."""
     root = frame
     while root.parent_frame:
@@ -59,7 +63,7 @@ async def _open_session(tab: Tab, frame: Frame) -> AsyncIterator[tuple[CDPSessio
     yield tab.session, root is frame
 
 
-async def _get_documents(session: CDPSession, frame: Frame, is_root: bool) -> list[str]:
+async def _get_documents(session: _Session, frame: Frame, is_root: bool) -> list[str]:
     """Return the object ids of the frame's possible documents. Playwright hides a frame's id, so match it by URL."""
     if is_root:
         return [(await session.send("Runtime.evaluate", {"expression": "document", **_GROUP}))["result"]["objectId"]]
@@ -79,7 +83,7 @@ def _iter_frames(tree: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from _iter_frames(child)
 
 
-async def _find_matches(session: CDPSession, root: str, part: str) -> list[str]:
+async def _find_matches(session: _Session, root: str, part: str) -> list[str]:
     if not is_aria(part):
         array = await _call(session, root, scripts.QUERY_THIS, {"value": part})
         items = await session.send("Runtime.getProperties", {"objectId": array["objectId"], "ownProperties": True})
@@ -98,10 +102,10 @@ def _is_element(node: dict[str, Any]) -> bool:
     return "backendDOMNodeId" in node and not node["ignored"] and node["role"]["value"] not in _TEXT_ROLES
 
 
-async def _resolve_node(session: CDPSession, node_id: int) -> str:
+async def _resolve_node(session: _Session, node_id: int) -> str:
     return str((await session.send("DOM.resolveNode", {"backendNodeId": node_id, **_GROUP}))["object"]["objectId"])
 
 
-async def _call(session: CDPSession, this: str, function: str, *arguments: dict[str, Any]) -> Any:
+async def _call(session: _Session, this: str, function: str, *arguments: dict[str, Any]) -> Any:
     call = {"objectId": this, "functionDeclaration": function, "arguments": arguments, **_GROUP}
     return (await session.send("Runtime.callFunctionOn", call))["result"]

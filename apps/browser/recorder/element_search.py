@@ -83,7 +83,7 @@ class ElementSearch:
         if (first_seen := self._first_seen) is None:
             self._first_seen = time.monotonic()
             return False
-        is_loading = any(began <= first_seen for began in self._monitor.pending(_CONTENT_TYPES, self._since).values())
+        is_loading = any(request.began <= first_seen for request in self._monitor.pending(_CONTENT_TYPES, self._since))
         return searched_at >= min(self._latest, first_seen + (CATCH_UP_LOADING_S if is_loading else CATCH_UP_S))
 
 

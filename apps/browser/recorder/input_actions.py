@@ -10,8 +10,8 @@ from typing import Literal
 from playwright.async_api import ElementHandle, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
+from apps.browser.automation.attachment import Window
 from apps.browser.failures import job_failed
-from apps.browser.page.tab import Tab
 from apps.browser.recorder import scripts
 from apps.browser.recorder.field_formats import is_formatted
 from apps.jobspec.recording import RecordedClick, RecordedKey, RecordedStep
@@ -53,7 +53,7 @@ class InputActions:
         """The element that the previous step clicked."""
         self._held: set[str] = set()
 
-    async def click(self, tab: Tab, element: ElementHandle, step: RecordedClick) -> None:
+    async def click(self, window: Window, element: ElementHandle, step: RecordedClick) -> None:
         await element.wait_for_element_state("stable")
         position = await element.evaluate(scripts.GET_CLICK_POINT, [step.offset_x, step.offset_y])
         count = 2 if step.type == "doubleClick" else 1
@@ -66,14 +66,14 @@ class InputActions:
         centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
         for event_type in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
             event = {"type": event_type, "button": step.button, "clickCount": count, **centre}
-            await tab.session.send("Input.dispatchMouseEvent", event)
+            await window.tab.session.send("Input.dispatchMouseEvent", event)
 
-    async def change(self, tab: Tab, element: ElementHandle, value: str, at_once: bool) -> bool:
+    async def change(self, window: Window, element: ElementHandle, value: str, at_once: bool) -> bool:
         """Set a field's value. Return false if typing failed, and filling the text in at once may still work."""
         field_type = await element.evaluate(scripts.GET_FIELD_TYPE)
         expected: str | bool | None = value
         if field_type in _TEXT_TYPES:
-            await self._write(tab, element, value, at_once)
+            await self._write(window, element, value, at_once)
         elif field_type in _PICKER_TYPES:
             await element.fill(value)
         elif field_type == "select":
@@ -95,7 +95,7 @@ class InputActions:
             return False
         raise job_failed("step_failed", "The field did not keep the value: the page refused, cut or replaced it.")
 
-    async def _write(self, tab: Tab, element: ElementHandle, text: str, at_once: bool) -> None:
+    async def _write(self, window: Window, element: ElementHandle, text: str, at_once: bool) -> None:
         # Pasted text is recorded while Control is down, and a line break must not become an Enter that sends the form.
         is_pasted = any(key.startswith(_SHORTCUTS) for key in self._held)
         await element.wait_for_element_state("editable")
@@ -105,14 +105,14 @@ class InputActions:
                 return
             await element.select_text()
             await element.focus()
-            await tab.page.keyboard.type(text[:-1])
+            await window.page.keyboard.type(text[:-1])
             # This raises if the page has navigated, which only the last key may cause.
             if await element.evaluate("field => field.isConnected"):
-                await tab.page.keyboard.type(text[-1])
+                await window.page.keyboard.type(text[-1])
 
-    async def press(self, tab: Tab, step: RecordedKey) -> bool:
+    async def press(self, window: Window, step: RecordedKey) -> bool:
         """Press or release a key. Return false if the keyboard has no such key."""
-        keyboard, is_down = tab.page.keyboard, step.type == "keyDown"
+        keyboard, is_down = window.page.keyboard, step.type == "keyDown"
         (self._held.add if is_down else self._held.discard)(step.key)
         if step.key in _COMPOSITION_KEYS:
             return True

@@ -6,13 +6,15 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
-from playwright.async_api import ElementHandle, Frame, Locator, Page
+from playwright.async_api import ElementHandle, Frame, Page
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
-from apps.browser.capture import secret_masking
+from apps.browser.automation.attachment import PlaywrightAttachment, Window
+from apps.browser.automation.errors import suppress_if, suppress_matching
+from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.page.evaluation import is_truthy
 from apps.browser.page.tab import Tab
 from apps.browser.recorder import element_search, scripts, target_frames
@@ -38,21 +40,24 @@ _ELEMENT_REPLACED_ERROR = "not attached to the DOM"
 
 
 class Replay:
-    def __init__(self, recording: Recording, tabs: list[Tab], spec: AttemptSpec) -> None:
-        self.windows = Windows(tabs, spec)
+    def __init__(
+        self, recording: Recording, playwright: PlaywrightAttachment, windows: list[Window], spec: AttemptSpec
+    ) -> None:
+        """`windows` has the job's first window. Each popup that the recording uses is added to it."""
+        self.windows = Windows(playwright, windows, spec)
         self.awaited: str | None = None
         """What the step is waiting for, if that is more than the page."""
         self._recording = recording
         self._spec = spec
         self._input = InputActions()
-        self._targets = target_frames.TargetFrames(tabs[0], recording.steps)
+        self._targets = target_frames.TargetFrames(windows[0], recording.steps)
         self._never_released = find_unreleased_modifiers(recording.steps)
-        self._monitor = tabs[0].monitor
+        self._monitor = windows[0].tab.monitor
         self._step_label = ""
         self._began = self._last_began = time.monotonic()
         self._navigated: set[Frame] = set()
-        self._listen(tabs[0].page)
-        tabs[0].page.context.on("page", self._listen)
+        self._listen(windows[0].page)
+        playwright.context.on("page", self._listen)
 
     @cached_property
     def typed(self) -> TypedText:
@@ -81,7 +86,7 @@ class Replay:
         """Return false if the step's window has closed itself, which leaves nothing to close or release."""
         deadline = time.monotonic() + min(_WINDOW_S, (self.get_timeout_s(step) or math.inf) / 2)
         while True:
-            with failures.suppress_matching(_TARGET_GONE_ERROR):
+            with suppress_matching(_TARGET_GONE_ERROR):
                 if await self._targets.find(step):
                     return True
             if step.target == MAIN or self._targets.latest(step.target) or time.monotonic() > deadline:
@@ -101,17 +106,18 @@ class Replay:
             case recorded.OnElement(selectors=chains) | recorded.RecordedScroll(selectors=list(chains)):
                 return await self._run_element_step(step, chains)
         frame, _ = await self._poll_frames(step, "the page", lambda *_: asyncio.sleep(0, True))
-        tab = self.windows.current
-        with failures.suppress_if(tab.page.is_closed):  # a key may close the window before its call has returned
-            await self._run_frame_step(step, tab, frame)
+        window = self.windows.current
+        with suppress_if(lambda: window.tab.page.is_closed):  # a key may close the window before its call has returned
+            await self._run_frame_step(step, window, frame)
         return frame
 
-    async def _run_frame_step(self, step: RecordedStep, tab: Tab, frame: Frame) -> None:
+    async def _run_frame_step(self, step: RecordedStep, window: Window, frame: Frame) -> None:
+        tab = window.tab
         match step:
             case recorded.RecordedNavigate() if step.url != BLANK:
                 await (frame.goto(step.url, wait_until=tab.until) if frame.parent_frame else tab.goto(step.url))
             case recorded.RecordedKey():
-                if not await self._input.press(tab, step):
+                if not await self._input.press(window, step):
                     self._monitor.warn("key_skipped", f"{self._step_label}: The keyboard has no such key.")
             case recorded.RecordedScroll():
                 await frame.evaluate(scripts.SCROLL_PAGE, [step.x, step.y])
@@ -120,7 +126,6 @@ class Replay:
             case recorded.RecordedNetwork():
                 speeds = {"downloadThroughput": step.download or -1, "uploadThroughput": step.upload or -1}
                 conditions = {"offline": False, "latency": step.latency, **speeds}
-                await tab.session.send("Network.enable", {"maxTotalBufferSize": 0, "maxResourceBufferSize": 0})
                 await tab.session.send("Network.emulateNetworkConditions", conditions)
             case recorded.RecordedClose() if not frame.parent_frame:
                 await self.windows.close_current()
@@ -133,7 +138,7 @@ class Replay:
         is_second_try = False
         while True:
             frame, match = await self._poll_frames(step, awaited, search.find_in_frame, search.pick_best)
-            tab, used = self.windows.current, self._describe_selectors([chains[match.alternative]])
+            window, used = self.windows.current, self._describe_selectors([chains[match.alternative]])
             unmatched = f"Nothing matched {self._describe_selectors(chains[: match.alternative])}"
             if match.alternative and "selector_outdated" in self._spec.work.fail_on:
                 raise failures.job_failed("selector_outdated", f"{unmatched}, and {used} was not used in its place.")
@@ -141,23 +146,23 @@ class Replay:
             try:
                 await element_search.bring_into_view(frame)  # the search may have scrolled to another frame
                 if not isinstance(step, recorded.RecordedChange):
-                    await self._act(step, tab, match.element)
+                    await self._act(step, window, match.element)
                 elif not await self._change(step, frame, match.element, is_second_try):
                     is_second_try = True
                     continue
             except PlaywrightError as error:
                 if _ELEMENT_REPLACED_ERROR in error.message.partition("\n")[0]:
                     continue
-                if not (step.type in ("click", "doubleClick") and (tab.page.is_closed() or frame.is_detached())):
+                if not (step.type in ("click", "doubleClick") and (window.tab.page.is_closed or frame.is_detached())):
                     raise
             if match.alternative:
                 self._monitor.warn("selector_outdated", f"{self._step_label}: {unmatched}, so {used} was used.")
             return frame
 
-    async def _act(self, step: RecordedStep, tab: Tab, element: ElementHandle) -> None:
+    async def _act(self, step: RecordedStep, window: Window, element: ElementHandle) -> None:
         match step:
             case recorded.RecordedClick():
-                await self._input.click(tab, element, step)
+                await self._input.click(window, element, step)
                 self._input.clicked = element
             case recorded.RecordedHover():
                 await element.hover()
@@ -169,7 +174,7 @@ class Replay:
             message = f"The field is at {frame.url}, another site than the step's `target`, so it got no secret."
             raise failures.job_failed("step_failed", message)
         if self._spec.work.secret_names:
-            await secret_masking.mark_field(cast("Locator", field), is_secret=bool(step.secret))
+            await field.evaluate(MARK_FIELD, bool(step.secret))
         value = self._spec.secrets[step.secret] if step.secret else step.value or ""
         # Fill a secret at once. Typed key by key, each prefix would reach a page that logs or sends its input.
         return await self._input.change(self.windows.current, field, value, at_once or bool(step.secret))
@@ -184,20 +189,20 @@ class Replay:
         """Poll the step's frames until one has a result. They are looked up each time, as a page may replace them."""
         self.awaited = _describe_target(step)
         while True:
-            with failures.suppress_matching(_TARGET_GONE_ERROR):
+            with suppress_matching(_TARGET_GONE_ERROR):
                 roots, results = await self._targets.find(step), {}
                 if not roots and (cause := self._monitor.get_error(step.target)):
                     raise JobFailed(self._monitor.get_load_failure(step.target, cause))
                 self.awaited = awaited if roots else _describe_target(step)
                 for frame in roots:
-                    tab = await self.windows.get_tab(frame.page)
+                    window = await self.windows.get(frame.page)
                     if len(roots) == 1:
-                        self.windows.use(tab)
-                    if result := await tab.retry_on_navigation(partial(probe, tab, frame)):
+                        self.windows.use(window)
+                    if result := await window.tab.retry_on_navigation(partial(_run_probe, probe, window, frame)):
                         results[frame] = result
                 if fitting := best(results):
                     frame = self._pick_frame(step, {candidate: roots[candidate] for candidate in fitting})
-                    self.windows.use(await self.windows.get_tab(frame.page))
+                    self.windows.use(await self.windows.get(frame.page))
                     return frame, fitting[frame]
             await asyncio.sleep(_POLL_S)
 
@@ -215,7 +220,7 @@ class Replay:
 
     async def _wait_for_navigation(self, frame: Frame) -> None:
         self.awaited = "the navigation that followed this step when it was recorded"
-        tab = self.windows.current
+        tab = self.windows.current.tab
         # A navigation that has begun is enough, since it may end in a download and no document.
         while not (
             frame in self._navigated or frame.is_detached() or frame.page.is_closed() or tab.began > self._began
@@ -223,7 +228,7 @@ class Replay:
             await asyncio.sleep(_POLL_S)
         self.awaited = "the frame to load"
         if frame.parent_frame and not frame.is_detached():
-            with failures.suppress_if(lambda: frame.is_detached() or frame.page.is_closed()):
+            with suppress_if(lambda: frame.is_detached() or frame.page.is_closed()):
                 await frame.wait_for_load_state(tab.until)
 
     def _listen(self, page: Page) -> None:
@@ -239,6 +244,11 @@ class Replay:
         texts = (HIDDEN if self.typed.is_in_chain(chain) else " >>> ".join(chain) for chain in chains)
         shown = (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…" for text in texts)
         return " or ".join(f"`{text}`" for text in shown)
+
+
+async def _run_probe(probe: Callable[[Tab, Frame], Awaitable[T]], window: Window, frame: Frame) -> T:
+    await window.catch_up()
+    return await probe(window.tab, frame)
 
 
 def _describe_target(step: RecordedStep) -> str:

@@ -9,7 +9,8 @@ from ada_url import URL, HostType
 from playwright.async_api import Frame
 from publicsuffixlist import PublicSuffixList
 
-from apps.browser.page.tab import Tab, open_frame_session
+from apps.browser.automation.attachment import Window
+from apps.browser.recorder.frame_sessions import open_frame_session
 from apps.jobspec.recording import MAIN, RecordedStep
 from apps.jobspec.recording_redaction import strip_query
 
@@ -17,7 +18,7 @@ _load_public_suffixes = cache(PublicSuffixList)
 
 
 class TargetFrames:
-    def __init__(self, first: Tab, steps: Sequence[RecordedStep]) -> None:
+    def __init__(self, first: Window, steps: Sequence[RecordedStep]) -> None:
         self._first = first
         self._targets = {step.target for step in steps} - {MAIN}
         self._bound: dict[str, dict[Frame, str]] = {}
@@ -76,7 +77,7 @@ class TargetFrames:
 
     async def _is_out_of_process(self, child: Frame, parent: Frame) -> bool:
         if session := await open_frame_session(child):
-            self._first.monitor.spawn(session.detach())
+            self._first.tab.monitor.spawn(session.detach())
             return True
         if child.url.startswith("http"):
             return False

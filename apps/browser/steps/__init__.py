@@ -1,1 +1,1 @@
-"""Runs a job's steps, or its class's Python function."""
+"""The steps that need more than a call to Playwright, and the running of a class's Python function."""

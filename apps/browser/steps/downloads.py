@@ -5,20 +5,21 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from playwright.async_api import Download, Frame, Request, Response
 from playwright.async_api import Error as PlaywrightError
+from playwright.async_api import Frame
 
 from apps.browser import failures
-from apps.browser.chromium.driver import get_download_path
+from apps.browser.cdp.download import Download
+from apps.browser.cdp.network import ABORTED, Request
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.asset_server import ORIGIN, Assets, guess_content_type, missing_asset_failure
-from apps.browser.page.network_monitor import get_frame
+from apps.browser.page.interception import InterceptionRule, PausedRequest
 from apps.browser.page.tab import Tab
+from apps.browser.page.tabs import Tabs
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.units import MB
 from apps.egress.url_parsing import parse_url
@@ -26,6 +27,8 @@ from apps.jobspec import steps
 from apps.jobspec.artifact_files import ArtifactContent, take_content
 from apps.jobspec.attempt import AttemptSpec
 from apps.machine import host_faults
+
+Click = Callable[[], Awaitable[None]]
 
 _POLL_S = 0.05
 _MAX_GROWTH_BYTES = 128 * MB
@@ -44,106 +47,113 @@ _CATCH_LINK = """() => {
 }"""
 
 
-async def save_download(
-    tab: Tab,
-    frame: Frame,
-    click: Callable[[], Awaitable[None]] | None,
-    step: steps.Download,
-    spec: AttemptSpec,
-    builder: OutcomeBuilder,
-) -> None:
-    tab.monitor.next_download = expected = asyncio.get_running_loop().create_future()
-    try:
-        url, name = await _click_and_catch_link(tab, frame, click, expected) if click else (step.url or "", "")
-        if url.startswith(ORIGIN) and spec.bundle:
-            if not (asset := Assets(spec.bundle).find(url)):
-                raise JobFailed(missing_asset_failure(url))
-            name = step.name or name or unquote(urlsplit(url).path).rpartition("/")[2]
-            builder.add_capture(name, guess_content_type(name), asset[1])
-            return
-        if url:
-            await _request_download(tab, url, frame.url if click else "", name)
-        download = await expected
-    finally:
-        tab.monitor.next_download = None
-    data = await _receive(download, builder)
-    name = step.name or download.suggested_filename
-    builder.add_capture(name, guess_content_type(name), data)
+class DownloadStep:
+    def __init__(self, tabs: Tabs, tab: Tab, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
+        self._tabs, self._tab, self._spec, self._builder = tabs, tab, spec, builder
+        self._began: asyncio.Future[Download] = asyncio.get_running_loop().create_future()
 
+    async def run(self, step: steps.Download, frame: Frame, click: Click | None) -> None:
+        self._tabs.page_monitor.next_download = self._began
+        try:
+            url, name = await self._click_and_catch_link(frame, click) if click else (step.url or "", "")
+            if url.startswith(ORIGIN) and self._spec.bundle:
+                if not (asset := Assets(self._spec.bundle).find(url)):
+                    raise JobFailed(missing_asset_failure(url))
+                name = step.name or name or unquote(urlsplit(url).path).rpartition("/")[2]
+                self._builder.add_capture(name, guess_content_type(name), asset[1])
+                return
+            if url:
+                await self._request_download(url, frame.url if click else "", name)
+            download = await self._began
+        finally:
+            self._tabs.page_monitor.next_download = None
+        data = await self._receive(download)
+        name = step.name or download.suggested_filename
+        self._builder.add_capture(name, guess_content_type(name), data)
 
-async def _click_and_catch_link(
-    tab: Tab, frame: Frame, click: Callable[[], Awaitable[None]], expected: asyncio.Future[Download]
-) -> tuple[str, str]:
-    """Click, and return the URL and file name of a caught link, or two empty strings if a download began."""
-    caught = await frame.evaluate_handle(_CATCH_LINK)
-    try:
-        with _collect_failures(tab, frame) as load_failures:
-            await click()
-            while not expected.done():
-                if failure := tab.failure() or next(iter(load_failures), None):
-                    raise JobFailed(failure)
-                # The page can put any value there, and may have navigated away.
-                with contextlib.suppress(PlaywrightError, ValueError, TypeError):
-                    url, name = await caught.evaluate("caught => caught.link")
-                    return parse_url(str(url)), str(name)
-                await asyncio.wait([expected], timeout=_POLL_S)
-    finally:
-        tab.monitor.spawn(caught.evaluate("caught => caught.stop()"))
-    return "", ""
+    async def _click_and_catch_link(self, frame: Frame, click: Click) -> tuple[str, str]:
+        """Click, and return the URL and file name of a caught link, or two empty strings if a download began."""
+        caught = await frame.evaluate_handle(_CATCH_LINK)
+        try:
+            with self._collect_failures(frame.url) as load_failures:
+                await click()
+                while not self._began.done():
+                    if failure := self._tab.failure() or next(iter(load_failures), None):
+                        raise JobFailed(failure)
+                    # The page can put any value there, and may have navigated away.
+                    with contextlib.suppress(PlaywrightError, ValueError, TypeError):
+                        url, name = await caught.evaluate("caught => caught.link")
+                        return parse_url(str(url)), str(name)
+                    await asyncio.wait([self._began], timeout=_POLL_S)
+        finally:
+            self._tab.monitor.spawn(caught.evaluate("caught => caught.stop()"))
+        return "", ""
 
+    @contextlib.contextmanager
+    def _collect_failures(self, frame_url: str) -> Iterator[list[Failure]]:
+        """Collect the failures of document requests in the clicked frame or in a new window."""
+        context, collected = self._tabs.context, list[Failure]()
+        known_pages = set(context.pages)
+        clicked_ids = {frame.id for frame in self._tab.page.frames if frame.url == frame_url}
 
-@contextlib.contextmanager
-def _collect_failures(tab: Tab, frame: Frame) -> Iterator[list[Failure]]:
-    """Collect the failures of document requests in the clicked frame or in a new window."""
-    context, collected = tab.page.context, list[Failure]()
-    others = {other for page in context.pages for other in page.frames if other is not frame}
+        def is_ours(request: Request) -> bool:
+            is_in_new_window = request.is_main_document and request.page not in known_pages
+            return is_in_new_window or (request.resource_type == "document" and request.frame_id in clicked_ids)
 
-    def is_ours(request: Request) -> bool:
-        source = get_frame(request)
-        if source and (source in others or (source is not frame and source.parent_frame)):
-            return False
-        return request.resource_type == "document"
+        def on_response(request: Request) -> None:
+            if request.status >= 400 and is_ours(request):
+                collected.append(failures.http_error(request.url, request.status))
 
-    def on_response(response: Response) -> None:
-        if response.status >= 400 and is_ours(response.request):
-            collected.append(failures.http_error(response.url, response.status))
+        def on_failed(request: Request) -> None:
+            if request.error != ABORTED and is_ours(request):  # a request that becomes a download is aborted
+                collected.append(self._tab.monitor.get_load_failure(request.url, request.error))
 
-    def on_failed(request: Request) -> None:
-        if request.failure != "net::ERR_ABORTED" and is_ours(request):  # a request that becomes a download is aborted
-            collected.append(tab.monitor.get_load_failure(request.url, request.failure or ""))
+        context.on("response", on_response)
+        context.on("requestfailed", on_failed)
+        try:
+            yield collected
+        finally:
+            context.off("response", on_response)
+            context.off("requestfailed", on_failed)
 
-    context.on("response", on_response)
-    context.on("requestfailed", on_failed)
-    try:
-        yield collected
-    finally:
-        context.remove_listener("response", on_response)
-        context.remove_listener("requestfailed", on_failed)
+    async def _request_download(self, url: str, referrer: str, name: str) -> None:
+        """Request a URL as the page would, and make the browser download the response even if it could display it."""
+        tab, errors = self._tab, list[Failure]()
 
+        def force_attachment(paused: PausedRequest) -> bool:
+            status = paused.event.get("responseStatusCode", 0)
+            if not paused.is_navigation_of(tab.page) or status < 200 or status in range(300, 400):
+                return False
+            if status >= 400:
+                errors.append(failures.http_error(paused.url, status))
+                paused.fail("Aborted")
+            else:
+                paused.resume_response(_with_attachment_header(paused.event["responseHeaders"], name))
+            return True
 
-async def _receive(download: Download, builder: OutcomeBuilder) -> ArtifactContent:
-    path, size = get_download_path(download), 0
-    ended = asyncio.ensure_future(download.failure())
-    try:
-        while not ended.done():
-            await asyncio.wait([ended], timeout=_POLL_S)
-            size = max(size, _get_size(path) or _get_size(path.with_suffix(".crdownload")))
-            builder.check_artifact_size(size)
-    finally:
-        ended.cancel()
-    if ended.result():
-        # Chromium does not say why a download failed, and has removed the part that it had written.
-        if shutil.disk_usage(path.parent).free < size + _MAX_GROWTH_BYTES:
-            raise JobFailed(host_faults.DISK_FULL)
-        raise failures.job_failed("download_failed", f"The download of {download.url} broke off.", ErrorKind.NETWORK)
-    return await asyncio.to_thread(_take_file, path)
+        rule = InterceptionRule([{"resourceType": "Document", "requestStage": "Response"}], force_attachment)
+        async with self._tabs.interceptor.applying(rule):
+            response = await tab.session.send("Page.navigate", {"url": url, "referrer": referrer})
+        if errors:
+            raise JobFailed(errors[0])
+        if not response.get("isDownload"):
+            if response.get("errorText", ABORTED) == ABORTED:
+                raise failures.job_failed("no_content", f"{url} gave no file, as with status 204.")
+            await tab.settle()
+            raise JobFailed(tab.monitor.get_load_failure(url, response["errorText"]))
 
-
-def _get_size(path: Path) -> int:
-    try:
-        return path.lstat().st_size
-    except FileNotFoundError:
-        return 0
+    async def _receive(self, download: Download) -> ArtifactContent:
+        while not download.ended.is_set():
+            async with failures.best_effort(_POLL_S):
+                await download.ended.wait()
+            self._builder.check_artifact_size(download.get_size())
+        if not download.is_complete:
+            # Chromium does not say why a download failed, and has removed the part that it had written.
+            if shutil.disk_usage(download.path.parent).free < download.received_bytes + _MAX_GROWTH_BYTES:
+                raise JobFailed(host_faults.DISK_FULL)
+            message = f"The download of {download.url} broke off."
+            raise failures.job_failed("download_failed", message, ErrorKind.NETWORK)
+        return await asyncio.to_thread(_take_file, download.path)
 
 
 def _take_file(path: Path) -> ArtifactContent:
@@ -156,44 +166,6 @@ def _take_file(path: Path) -> ArtifactContent:
         path.unlink()
         on_error.pop_all()
     return take_content(file, info.st_size)
-
-
-async def _request_download(tab: Tab, url: str, referrer: str = "", name: str = "") -> None:
-    """Request a URL as the page would, and make the browser download the response even if it could display it."""
-    async with _force_attachments(tab, name) as errors:
-        response = await tab.session.send("Page.navigate", {"url": url, "referrer": referrer})
-    if errors:
-        raise errors[0]
-    if not response.get("isDownload"):
-        if response.get("errorText", "net::ERR_ABORTED") == "net::ERR_ABORTED":
-            raise failures.job_failed("no_content", f"{url} gave no file, as with status 204.")
-        await tab.settle()
-        raise JobFailed(tab.monitor.get_load_failure(url, response["errorText"]))
-
-
-@contextlib.asynccontextmanager
-async def _force_attachments(tab: Tab, name: str) -> AsyncIterator[list[JobFailed]]:
-    session = await tab.page.context.new_cdp_session(tab.page)
-    errors: list[JobFailed] = []
-
-    def on_paused(event: dict[str, Any]) -> None:
-        status, params = event.get("responseStatusCode", 0), {"requestId": event["requestId"]}
-        if event["frameId"] != tab.frame_id or status < 200 or status in range(300, 400):
-            tab.monitor.spawn(session.send("Fetch.continueRequest", params))
-        elif status >= 400:
-            errors.append(JobFailed(failures.http_error(event["request"]["url"], status)))
-            tab.monitor.spawn(session.send("Fetch.failRequest", params | {"errorReason": "Aborted"}))
-        else:
-            headers = _with_attachment_header(event["responseHeaders"], name)
-            params |= {"responseCode": status, "responseHeaders": headers}
-            tab.monitor.spawn(session.send("Fetch.continueResponse", params))
-
-    session.on("Fetch.requestPaused", on_paused)
-    try:
-        await session.send("Fetch.enable", {"patterns": [{"resourceType": "Document", "requestStage": "Response"}]})
-        yield errors
-    finally:
-        tab.monitor.spawn(session.detach())
 
 
 def _with_attachment_header(headers: list[dict[str, str]], file_name: str) -> list[dict[str, str]]:

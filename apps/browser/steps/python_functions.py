@@ -17,6 +17,7 @@ from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Page
 
 from apps.browser import failures
+from apps.browser.automation.errors import get_error_message
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import asset_server
 from apps.browser.steps import function_marker
@@ -141,8 +142,9 @@ async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder) -
     function = await asyncio.to_thread(_import_function, spec.function)
     token = _job.set(job := _FunctionCall(page, spec, builder))
     builder.outcome.acted = builder.outcome.left_running = True
-    # A script often ends by closing its context, but the session has not been read from it yet.
-    page.context.close = _ignore  # type: ignore[method-assign]
+    # A script often ends by closing its context or its browser, but the job still needs them.
+    for owner in filter(None, (page.context, page.context.browser)):
+        owner.close = _ignore  # type: ignore[method-assign]
     try:
         value = await _await_contained(function(page, spec.work.params))
     except JobFailed:
@@ -166,7 +168,7 @@ def _to_job_failure(error: BaseException) -> JobFailed:
         return JobFailed(fault)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_user_code(Path(frame.filename))]
     where = f" at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
-    message = failures.get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
+    message = get_error_message(error) if isinstance(error, PlaywrightError) else str(error)
     return failures.job_failed("function_failed", f"The function raised {type(error).__name__}{where}: {message}")
 
 

@@ -9,16 +9,15 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
 from django.conf import settings
 
 from apps.browser.chromium.launch import Chromium, LaunchFailed
-from apps.browser.execution.attempt import run_attempt
+from apps.browser.execution.attempt import AttemptHooks, run_attempt
 from apps.browser.execution.context_pool import ContextPool
-from apps.browser.failures import BROWSER_LOST
+from apps.browser.failures import BROWSER_LOST, PLAYWRIGHT_LOST
 from apps.browser.steps import function_marker, python_functions
 from apps.core import logs
 from apps.core.db.plan_cache import has_rows
@@ -56,8 +55,6 @@ EXIT_TIMEOUT_S = 2
 RESOURCES_CACHE_S = 0.2
 PREWARM_MIN_HEADROOM = 2
 """Contexts are opened in advance only while the host has this many times its emergency margin."""
-_BROWSER_FAILURE_CODES = (BROWSER_LOST.code, "context_failed")
-"""A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
 _REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
@@ -80,6 +77,8 @@ class Worker:
         self._is_in_incident = False
         self._function_marker: int | None = None
         """Set once the worker has run a Python function."""
+        self._unrecorded_processes: list[ProcessRef] | None = None
+        """Set when Playwright's driver has started or exited. If the worker dies, the agent kills what is recorded."""
         self._drain_reason: str | None = None
         self._wakeup = ClaimWakeup(group)
         self._heartbeat_due = asyncio.Event()
@@ -117,6 +116,7 @@ class Worker:
         folder, options = Path(self._group.folder), self._group.release.options
         chromium = await Chromium.launch(executable, folder, options, margin=settings.EMERGENCY_MEMORY)
         self._context_pool = ContextPool(chromium, partial(self._start_draining, "context_stuck"))
+        chromium.driver.on_change = partial(self._on_driver_changed, chromium)
         try:
             await self._activate(chromium)
             async with asyncio.TaskGroup() as attempts:
@@ -137,6 +137,10 @@ class Worker:
                 )
             except DatabaseUnavailable:
                 await asyncio.sleep(RETRY_DELAY_S)
+
+    def _on_driver_changed(self, chromium: Chromium) -> None:
+        self._unrecorded_processes = [ProcessRef.of(os.getpid()), *chromium.processes]
+        self._heartbeat_due.set()
 
     async def _dispatch(self, chromium: Chromium, attempts: asyncio.TaskGroup) -> None:
         """Claim jobs and start a task for each, until the group has drained."""
@@ -189,12 +193,11 @@ class Worker:
             self._function_marker = self._function_marker or function_marker.open_marker(Path(self._group.folder))
             function_marker.set_marker(self._function_marker, claim.lease.pk)
         reporter = AttemptReporter(claim, lease, self._database)
-        record_login = partial(self._record_login_attempt, claim, lease)
-        spec = replace(claim.spec, before_login=record_login, before_close=reporter.start_storing)
-        outcome = await run_attempt(chromium, spec, lease, self._context_pool)
+        hooks = AttemptHooks(partial(self._record_login_attempt, claim, lease), reporter.start_storing)
+        outcome = await run_attempt(chromium, claim.spec, lease, self._context_pool, hooks)
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
         # Drain before the report queues the job again, or the same browser could claim its next attempt too.
-        if outcome.failure and outcome.failure.code in _BROWSER_FAILURE_CODES:
+        if outcome.failure and _is_browser_at_fault(outcome.failure):
             self._start_draining(outcome.failure.code)
         # The limit on open files is per process, so the next attempt gets a new worker and browser.
         if outcome.failure and outcome.failure.code == host_faults.OUT_OF_SOCKETS:
@@ -209,7 +212,7 @@ class Worker:
         self._memory.job_ended(claim)
         self._wakeup.set()
         if self._may_prewarm():
-            self._context_pool.prepare_for(spec)
+            self._context_pool.prepare_for(claim.spec)
 
     def _may_prewarm(self) -> bool:
         return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM
@@ -289,6 +292,10 @@ class Worker:
             else:
                 lease.stop(LEASE_LAPSED)
 
+        if processes := self._unrecorded_processes:
+            await self._database(groups.record_processes, self._group, processes)
+            if self._unrecorded_processes is processes:
+                self._unrecorded_processes = None
         if self._drain_reason:
             await self._database(groups.drain, self._group, self._drain_reason)
         latencies = [took for lease in self._recent if (took := lease.opening_s(LATENCY_WINDOW_S)) is not None]
@@ -303,6 +310,12 @@ class Worker:
         if state in (GroupState.CLOSING, GroupState.CLOSED):
             self._stop_jobs(_STOPPING)
         await self._database(attempt_finish.release_slots, self._group, {*self._running, *self._unclosed})
+
+
+def _is_browser_at_fault(failure: Failure) -> bool:
+    """A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
+    is_driver_only = failure.message.endswith(PLAYWRIGHT_LOST.message)  # the next job starts another driver
+    return failure.code in (BROWSER_LOST.code, "context_failed") and not is_driver_only
 
 
 def _get_headroom() -> float:

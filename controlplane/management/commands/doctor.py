@@ -12,12 +12,13 @@ from typing import Any, Literal
 
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandParser
-from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.chromium.launch import LAUNCH_S, Chromium, LaunchFailed
+from apps.browser.failures import BrowserError
 from apps.core.errors import Refusal
 from apps.core.units import MB
 from apps.fleet import start_pacing
+from apps.jobspec.attempt import DeviceProfile
 from apps.machine import browser_builds, fonts, sandbox
 from apps.machine.resources import read_resources
 from controlplane.config.data_folder import DataFolder
@@ -73,7 +74,7 @@ def _check_browser() -> Iterator[Check]:
     try:
         path = browser_builds.find_browser()
         chromium = asyncio.run(_launch_and_screenshot(browser_builds.store_build(path).path))
-    except (Refusal, LaunchFailed, PlaywrightError, TimeoutError) as error:
+    except (Refusal, LaunchFailed, BrowserError, TimeoutError) as error:
         if isinstance(required := error.__cause__, sandbox.SandboxRequired):
             found = f"LOADLINE_SANDBOX is required, so no browser runs. {required.problem.cause}"
             yield Check("sandbox", "failed", found, required.problem.fix)
@@ -83,9 +84,11 @@ def _check_browser() -> Iterator[Check]:
         yield Check("browser", "failed", found, fix)
         return
     if browser_builds.can_copy(path):
-        yield Check("browser", "ok", f"{chromium.version} at {path}")
+        yield Check("browser", "ok", f"{chromium.browser.version} at {path}")
     else:
-        yield Check("browser", "warning", f"{chromium.version} at {path}", browser_builds.build_wrapper_warning(path))
+        yield Check(
+            "browser", "warning", f"{chromium.browser.version} at {path}", browser_builds.build_wrapper_warning(path)
+        )
     if problem := chromium.sandbox.problem:
         yield Check("sandbox", "warning", f"It is off. {chromium.sandbox.consequence} {problem.cause}", problem.fix)
     else:
@@ -98,7 +101,8 @@ async def _launch_and_screenshot(executable: Path) -> Chromium:
         chromium = await Chromium.launch(executable, Path(folder))
         try:
             async with asyncio.timeout(LAUNCH_S):
-                await (await chromium.browser.new_page()).screenshot()
+                page = await (await chromium.browser.new_context(DeviceProfile())).new_page()
+                await page.session.send("Page.captureScreenshot")
         finally:
             await chromium.close()
     return chromium

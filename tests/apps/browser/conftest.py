@@ -30,10 +30,10 @@ def folder():
 def job(chromium, site):
     """Return a function that runs a job on a route that allows only `site`. Its first argument is the page's HTML."""
 
-    async def job(page=None, /, **fields):
+    async def job(page=None, /, hooks=None, **fields):
         if page is not None:
             fields["url"] = site.add("/", page)
-        outcome = await run_spec(chromium, build_spec(site, **fields))
+        outcome = await run_spec(chromium, build_spec(site, **fields), hooks=hooks)
         assert outcome.closed
         return outcome
 

@@ -16,7 +16,7 @@ from pypdf import PdfReader
 from apps.browser.execution.attempt import run_attempt
 from apps.core.local_lease import LocalLease
 from apps.egress.route_rules import RouteRules
-from apps.jobspec.attempt import AttemptSpec
+from apps.jobspec.attempt import AttemptSpec, DeviceProfile
 from apps.jobspec.work import Work
 from tests.support.servers.sites import Reply, Site
 from tests.support.waiting import until
@@ -37,8 +37,19 @@ def build_lease(seconds=600):
     return LocalLease(time.monotonic() + seconds)
 
 
-async def run_spec(chromium, spec, lease=None):
-    return await run_attempt(chromium, spec, lease or build_lease())
+async def run_spec(chromium, spec, lease=None, hooks=None):
+    return await run_attempt(chromium, spec, lease or build_lease(), hooks=hooks)
+
+
+async def open_page(chromium):
+    """Open a blank page in a context that has no gate."""
+    return await (await chromium.browser.new_context(DeviceProfile())).new_page()
+
+
+async def start_driver(chromium, site):
+    """Run a job that needs Playwright, and return the driver's process."""
+    result(await run_spec(chromium, build_spec(site, steps=[evaluate("1")])))
+    return chromium.driver.process.find()
 
 
 async def eventually(condition):

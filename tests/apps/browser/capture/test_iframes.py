@@ -2,7 +2,6 @@
 
 import io
 
-import psutil
 import pytest
 from PIL import Image
 
@@ -22,6 +21,7 @@ from tests.apps.browser.support import (
     picture,
     result,
     script_reply,
+    start_driver,
     warned,
 )
 from tests.support.servers.sites import Reply
@@ -194,12 +194,12 @@ async def test_workers_that_spin_leave_the_page_alone(job, site):
 
 @pytest.mark.parametrize("logging", ["console.log(text)", "console.assert(false, text)", "reportError(text)"])
 async def test_a_workers_flood_of_logs_leaves_the_driver_small(job, site, chromium, logging):
-    driver = psutil.Process(chromium.processes[0].pid)
+    driver = await start_driver(chromium, site)
     before = driver.memory_info().rss
     flood = f"for (let n = 0; n < 200; n++) {{ const text = String(n).padEnd(1e6, 'x'); {logging} }} postMessage(1)"
     site.add("/flood.js", script_reply(flood))
     page = "<script>done = false; new Worker('/flood.js').onmessage = () => done = true</script>"
-    assert output(await job(page, wait_for={"script": "done"}, output="screenshot"))
+    assert output(await job(page, steps=[{"do": "wait_for", "script": "done"}], output="screenshot"))
     assert driver.memory_info().rss - before < 150 * MB
 
 

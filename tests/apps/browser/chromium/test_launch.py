@@ -14,10 +14,9 @@ import pytest
 from apps.browser.chromium import launch as chromium_module
 from apps.browser.chromium.launch import Chromium, LaunchFailed
 from apps.core.system import processes
-from tests.apps.browser.support import build_spec, cause, eventually, never, run_spec
+from tests.apps.browser.support import build_spec, cause, eventually, never, open_page, run_spec, start_driver
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-DRIVER, BROWSER = 0, 1
 
 
 @pytest.fixture
@@ -44,8 +43,9 @@ def processes_in(folder):
 
 
 @linux_only
-async def test_the_browser_has_no_privilege_and_none_of_our_secrets(own, folder):
-    await own.browser.new_page()
+async def test_the_browser_has_no_privilege_and_none_of_our_secrets(own, folder, site):
+    await start_driver(own, site)
+    await open_page(own)
     driver, browser = (ref.find() for ref in own.processes)
     family = [browser, *browser.children(recursive=True)]
     user = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else os.geteuid()
@@ -78,16 +78,16 @@ async def test_a_launch_that_fails_or_stalls_leaves_no_process(folder, monkeypat
 
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("victim", [DRIVER, BROWSER], ids=["driver", "browser"])
-async def test_a_dead_or_frozen_process_is_not_the_pages_fault(own, site, victim, harm, monkeypatch):
-    assert await own.ping()
-    spec = build_spec(site, url=site.add("/", never), output="screenshot", session={}, timeout_s=4)
+@pytest.mark.parametrize("steps", [[], [{"do": "scroll", "y": 1}]], ids=["direct", "with Playwright"])
+async def test_a_dead_or_frozen_browser_is_not_the_pages_fault(own, site, steps, harm, monkeypatch):
+    await start_driver(own, site)
+    spec = build_spec(site, url=site.add("/", never), output="screenshot", session={}, steps=steps, timeout_s=4)
     running = asyncio.create_task(run_spec(own, spec))
     await eventually(lambda: site.visits)
     family = processes.get_process_tree(own.processes)
     monkeypatch.setattr(chromium_module, "PING_S", 1)
     monkeypatch.setattr(chromium_module, "CLOSE_S", 1)
-    os.kill(own.processes[victim].pid, harm)
+    os.kill(own.process.pid, harm)
 
     outcome = await running
     assert cause(outcome) == ("infrastructure", "browser_lost")

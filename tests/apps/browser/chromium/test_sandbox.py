@@ -3,40 +3,51 @@
 import asyncio
 import contextlib
 import os
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from apps.browser.chromium import launch as chromium_module
 from apps.browser.chromium.launch import Chromium, LaunchFailed
 from apps.core.system import executable_copies
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.attempt import HtmlBundle
 from apps.machine import browser_builds, sandbox
-from tests.apps.browser.support import RED, build_spec, cause, evaluate, image_reply, output, redirect, run_spec
+from tests.apps.browser.support import (
+    RED,
+    build_spec,
+    cause,
+    evaluate,
+    image_reply,
+    open_page,
+    output,
+    redirect,
+    run_spec,
+)
 from tests.apps.machine.test_browser_builds import script
 from tests.support.machine import browsers, namespaces
 from tests.support.servers.proxies import HttpProxy
 
 pytestmark = pytest.mark.skipif(not namespaces.available(), reason="needs a user namespace")
 REFUSED = ("policy", "sandbox_unavailable")
-SHIM = chromium_module._SHIM
 OPEN_INTERNET = ("*.com", "0.0.0.0/0")
 
 
 @contextlib.asynccontextmanager
 async def launched(executable, folder, *, mode="", forbid="user,pid", allowed_path=""):
     """Launch a browser that cannot create these namespaces, unless it runs at `allowed_path`, as under AppArmor."""
-    shim = script(
-        folder / "shim",
-        f'[ "$SHIM_BROWSER" = {shlex.quote(str(allowed_path))} ] && exec {shlex.quote(str(SHIM))} "$@"\n'
-        f'exec {shlex.join([*namespaces.forbidding(forbid), str(SHIM)])} "$@"',
-    )
+    spawn = asyncio.create_subprocess_exec
+
+    def spawn_confined(*command, **options):
+        if str(allowed_path) in command:
+            return spawn(*command, **options)
+        user, group, _ = (options.pop(name, None) for name in ("user", "group", "extra_groups"))
+        as_user = ("setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups") if user else ()
+        return spawn(*namespaces.forbidding(forbid), *as_user, *command, **options)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chromium_module, "_SHIM", shim)
+        patch.setattr(asyncio, "create_subprocess_exec", spawn_confined)
         patch.setenv("LOADLINE_SANDBOX", mode)
         chromium = await Chromium.launch(executable, folder / "group")
     try:
@@ -47,7 +58,7 @@ async def launched(executable, folder, *, mode="", forbid="user,pid", allowed_pa
 
 async def renderers_are_sandboxed(chromium):
     """Ask the kernel: the sandbox puts renderers in a PID namespace below the browser's."""
-    await chromium.browser.new_page()
+    await open_page(chromium)
     browser = chromium.processes[-1].find()
     renderer = next(child for child in browser.children(recursive=True) if "=renderer" in " ".join(child.cmdline()))
 

@@ -7,7 +7,6 @@ from unittest.mock import Mock
 
 import psutil
 import pytest
-from playwright.async_api import Error as PlaywrightError
 
 from apps.browser.execution import context_pool as pool_module
 from apps.browser.execution.attempt import run_attempt
@@ -45,11 +44,11 @@ async def test_a_job_uses_it_up_and_gets_the_same_pixels(chromium, pool, site):
 
 async def test_warming_up_leaves_the_page_blank(chromium, site):
     job_context = JobContext(chromium, ContextKey.for_attempt(build_spec(site, url=site.url())))
-    page = (await job_context.page()).page
-    await page.evaluate("new MutationObserver(() => window.touched = true).observe(document.body, {childList: true})")
+    frame = (await job_context.wait_until_open()).pages[0].main_frame
+    await frame.evaluate("() => new MutationObserver(() => touched = true).observe(document.body, {childList: true})")
     job_context.warm_up()
-    await job_context.page()
-    assert await page.evaluate("[window.touched, document.body.innerHTML]") == [True, ""]
+    await job_context.wait_until_open()
+    assert await frame.evaluate("() => [window.touched, document.body.innerHTML]") == [True, ""]
     assert await job_context.close()
 
 
@@ -63,16 +62,15 @@ async def test_nothing_of_one_job_is_in_the_next_one_s(chromium, pool, site):
 
 async def test_its_gate_is_closed_until_it_is_leased(chromium, site):
     job_context = JobContext(chromium, ContextKey.for_attempt(build_spec(site, url=site.add("/", "Reached"))))
-    page = (await job_context.page()).page
-    with pytest.raises(PlaywrightError):
-        await page.goto(site.url())
+    context = await job_context.wait_until_open()
+    assert "errorText" in await context.pages[0].session.send("Page.navigate", {"url": site.url()})
     with socket.create_connection(("127.0.0.1", int(job_context.gate.proxy_url.rpartition(":")[2]))) as knock:
         knock.sendall(b"\x05\x01\x00")
         with pytest.raises(ConnectionResetError):
             await asyncio.to_thread(knock.recv, 1)
     assert site.connections == 0
     job_context.gate.admit(build_lease())
-    assert (await (await page.context.new_page()).goto(site.url())).ok
+    assert "errorText" not in await (await context.new_page()).session.send("Page.navigate", {"url": site.url()})
     assert await job_context.close()
 
 
@@ -117,9 +115,10 @@ async def test_jobs_that_all_differ_make_few_and_replace_only_the_stale(chromium
 
 async def test_one_whose_renderer_has_died_fails_no_job(chromium, pool, site):
     spec = build_spec(site, url=site.add("/", "<p>"), steps=[evaluate("1 + 1")])
-    (page,) = (await made(chromium, pool, spec)).pages
-    async with page.expect_event("crash"):
-        for process in psutil.Process(chromium.processes[-1].pid).children(recursive=True):
-            if process.status() != psutil.STATUS_ZOMBIE and "--type=renderer" in " ".join(process.cmdline()):
-                process.kill()
+    context = await made(chromium, pool, spec)
+    await context.pages[0].main_frame.evaluate("() => 0")
+    for process in psutil.Process(chromium.process.pid).children(recursive=True):
+        if process.status() != psutil.STATUS_ZOMBIE and "--type=renderer" in " ".join(process.cmdline()):
+            process.kill()
+    await eventually(lambda: context.crashed_target_ids)
     assert result(await run_attempt(chromium, spec, build_lease(), pool)) == {"value": 2}

@@ -4,11 +4,21 @@ import asyncio
 import socket
 
 import pytest
-from playwright.async_api import Error as PlaywrightError
 
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.attempt import DeviceProfile
-from tests.apps.browser.support import RED, cause, click, evaluate, image_reply, output, redirect, result, warned
+from tests.apps.browser.support import (
+    RED,
+    cause,
+    click,
+    evaluate,
+    image_reply,
+    open_page,
+    output,
+    redirect,
+    result,
+    warned,
+)
 from tests.support.servers.sites import Reply
 
 REACH = """async ({other, stun}) => {
@@ -71,9 +81,9 @@ async def test_a_denied_page_fails_the_job_and_a_denied_image_only_when_asked(jo
 
 
 async def test_a_context_without_a_gate_reaches_nothing(chromium, site):
-    page = await chromium.browser.new_page()
-    with pytest.raises(PlaywrightError, match="ERR_PROXY_CONNECTION_FAILED"):
-        await page.goto(site.add("/", "hi"))
+    page = await open_page(chromium)
+    response = await page.session.send("Page.navigate", {"url": site.add("/", "hi")})
+    assert response["errorText"] == "net::ERR_PROXY_CONNECTION_FAILED"
     await page.close()
     assert site.connections == 0
 

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from apps.browser.execution.attempt import AttemptHooks
 from apps.browser.login import checks as login_signs
 from apps.browser.login import login_flow
 from apps.jobspec.login import Login
@@ -209,7 +210,7 @@ async def test_a_try_is_put_on_record_before_it_is_sent_and_one_without_an_answe
     async def before_login():
         seen.append(len(shop.site.visits_to("/session")))
 
-    outcome = await as_buyer(output="pdf", before_login=before_login)
+    outcome = await as_buyer(output="pdf", hooks=AttemptHooks(before_login))
     assert (outcome.failure.kind, outcome.login_failed, outcome.logged_in, seen) == ("network", False, False, [0])
 
 

@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-from playwright.async_api import Response
 
+from apps.browser.cdp.network import Request
 from apps.browser.page import tab
 from apps.jobspec.attempt import HtmlBundle
 from tests.apps.browser.support import output, script_reply
@@ -67,5 +67,5 @@ async def test_any_other_is(job, site, monkeypatch, html):
 
 async def test_a_script_that_cannot_be_read_costs_only_the_wait(job, site, monkeypatch):
     monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 1000)
-    monkeypatch.setattr(Response, "body", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr(Request, "read_body", lambda _: asyncio.Event().wait())
     assert b"Plain" in output(await job("<h1>Plain</h1>", output="content"))

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 
-import psutil
 import pytest
 
 from apps.core.failures import ErrorKind, Failure
@@ -27,6 +26,7 @@ from tests.apps.browser.support import (
     result,
     run_spec,
     self_signed_site,
+    start_driver,
     warned,
 )
 from tests.support.servers.sites import Reply
@@ -218,11 +218,13 @@ async def test_windows_stop_at_the_page_limit(job):
 
 
 @pytest.mark.parametrize("fail_on", [[], ["console_error"]])
-async def test_a_flood_of_logs_leaves_the_driver_small(job, chromium, fail_on):
-    driver = psutil.Process(chromium.processes[0].pid)
+async def test_a_flood_of_logs_leaves_the_driver_small(job, chromium, site, fail_on):
+    driver = await start_driver(chromium, site)
     before = driver.memory_info().rss
     flood = "<script>n = 0; setInterval(() => console.log(String(n++).padEnd(1e6, 'x')), 5)</script>"
-    assert output(await job(flood, wait_for={"script": "n > 250"}, output="screenshot", fail_on=fail_on))
+    assert output(
+        await job(flood, steps=[{"do": "wait_for", "script": "n > 250"}], output="screenshot", fail_on=fail_on)
+    )
     assert driver.memory_info().rss - before < 100 * MB
 
 

@@ -6,11 +6,11 @@ import threading
 import pytest
 from django.core.files.storage import default_storage
 from django.db import OperationalError
-from playwright.async_api import BrowserContext
-from playwright.async_api import Error as PlaywrightError
 
+from apps.browser.cdp.context import BrowserContext
 from apps.browser.chromium.launch import Chromium
 from apps.browser.execution.job_context import JobContext
+from apps.browser.failures import BrowserError
 from apps.fleet import groups
 from apps.fleet.models import Group
 from apps.jobs.artifacts import storage as artifact_storage
@@ -18,6 +18,7 @@ from apps.jobs.lifecycle import attempt_finish, leases
 from apps.jobs.lifecycle.attempt_finish import finish
 from apps.jobs.models import Job, Lease
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.attempt import DeviceProfile
 from apps.machine import browser_builds
 from apps.policies.models import Route, WorkloadClass
 from apps.runner.tasks import run_group
@@ -64,7 +65,7 @@ def test_a_context_without_a_lease_is_found_and_goes_with_its_browser(running, s
     url, release = held(site, "/neighbour")
     neighbour = submit(url=url, timeout_s=100)
     until(lambda: site.visits, 60)
-    on_loop(chromium.browser.new_context())
+    on_loop(chromium.browser.new_context(DeviceProfile()))
     until(lambda: Group.objects.get().state == "draining")
     release.set()
     until(lambda: Group.objects.get().state == "closed", 60)
@@ -149,8 +150,8 @@ def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bo
 def test_a_browser_that_has_failed_a_job_takes_no_other_while_that_is_being_reported(running, monkeypatch):
     _, chromium, _ = running
 
-    async def refusing(**options):
-        raise PlaywrightError("Failed to create browser context")
+    async def refusing(*options):
+        raise BrowserError("Failed to create browser context")
 
     def losing_the_answer(*report):
         if finish(*report):

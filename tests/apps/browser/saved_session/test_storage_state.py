@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from apps.browser.login import storage_state
+from apps.browser.saved_session import storage_state
 from apps.core.failures import ErrorKind, Failure
 from apps.egress.route_rules import RouteRules
 from apps.identities.importers import parse_session

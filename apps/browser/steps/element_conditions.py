@@ -1,50 +1,29 @@
 """The conditions of the `wait_for` and `expect` steps."""
 
 import asyncio
-import re
 
 from playwright.async_api import Frame, Locator
 
-from apps.browser.failures import suppress_matching
-from apps.browser.page import evaluation
+from apps.browser.automation import locators
+from apps.browser.automation.errors import suppress_matching
+from apps.browser.page import conditions
+from apps.browser.page.conditions import NAVIGATION_ERROR, POLL_S
 from apps.egress.url_parsing import url_matches
 from apps.jobspec.steps import Condition, Expect
 
-_POLL_S = 0.05
 _QUOTED_CHARACTERS = 20_000
-_NAVIGATION_ERROR = re.compile(r"context was destroyed|Cannot find context|not attached|navigati", re.I)
 
 
 async def wait_for(frame: Frame, condition: Condition) -> None:
-    if condition.ms is not None:
-        await asyncio.sleep(condition.ms / 1000)
-    elif condition.script:
-        while True:
-            with suppress_matching(_NAVIGATION_ERROR):
-                if await evaluation.is_truthy(frame, condition.script):
-                    return
-            await asyncio.sleep(_POLL_S)
-    elif condition.url:
-        while not url_matches(frame.url, condition.url):
-            await asyncio.sleep(_POLL_S)
-    else:
-        matches = frame.locator(condition.selector) if condition.selector else frame.get_by_text(condition.text or "")
-        state = condition.state or "visible"
-        if state in ("visible", "hidden"):
-            # With several matches, "visible" needs one to be visible and "hidden" needs all to be hidden.
-            matches = matches.filter(visible=True)
-        await matches.first.wait_for(state="attached" if state in ("visible", "attached") else "detached")
-
-
-def describe_condition(condition: Condition) -> str:
-    if condition.ms is not None:
-        return f"{condition.ms} ms to pass"
-    if condition.script:
-        return "the script to give something true"
-    if condition.url:
-        return f"a URL with `{condition.url}`"
-    subject = f"`{condition.selector}`" if condition.selector else f'the text "{condition.text}"'
-    return f"{subject} to be {condition.state or 'visible'}"
+    if not conditions.needs_selector(condition):
+        await conditions.wait_for(locators.LocatedFrame(frame), condition)
+        return
+    matches = frame.locator(condition.selector) if condition.selector else frame.get_by_text(condition.text or "")
+    state = condition.state or "visible"
+    if state in ("visible", "hidden"):
+        # With several matches, "visible" needs one to be visible and "hidden" needs all to be hidden.
+        matches = matches.filter(visible=True)
+    await locators.wait_for(matches, "attached" if state in ("visible", "attached") else "detached")
 
 
 class Expectation:
@@ -55,11 +34,11 @@ class Expectation:
 
     async def wait(self, frame: Frame) -> None:
         while True:
-            with suppress_matching(_NAVIGATION_ERROR):
+            with suppress_matching(NAVIGATION_ERROR):
                 if not (mismatch := await self.find_mismatch(frame)):
                     return
                 self.last_mismatch = mismatch
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(POLL_S)
 
     async def find_mismatch(self, frame: Frame) -> str | None:
         step = self._step

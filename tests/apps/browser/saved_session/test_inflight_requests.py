@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from apps.browser.login import inflight_requests
+from apps.browser.saved_session import inflight_requests
 from apps.core.failures import ErrorKind, Failure
 from apps.core.local_lease import LEASE_LAPSED
 from tests.apps.browser.support import build_lease, build_spec, click, evaluate, eventually, never, run_spec, warned
@@ -79,8 +79,7 @@ async def test_a_cancelled_job_waits_for_navigations_frames_and_windows(chromium
     site.add("/moved", Reply(status=302, headers={"Location": "/refresh"}))
     outcome = await stopped(chromium, site, "hi", [evaluate(f"void ({script})"), FOREVER], CANCELLED)
     assert (outcome.failure.code, cookies(outcome), outcome.session_uncertain) == ("cancelled", ["next"], False)
-    if script != "open('/refresh')":  # Playwright cannot hold the requests of a window that has no document yet
-        assert site.visits_to("/pay") == []
+    assert site.visits_to("/pay") == []
 
 
 async def stopped(chromium, site, page, steps, *reasons):

@@ -1,0 +1,1 @@
+"""Attaches Playwright to a job's context through the relay."""

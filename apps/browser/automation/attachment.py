@@ -1,0 +1,131 @@
+"""Playwright's connection to one job's context, through the relay."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from playwright.async_api import BrowserContext, CDPSession, Dialog, Page, Playwright
+
+from apps.browser import failures
+from apps.browser.automation.errors import translate_errors
+from apps.browser.cdp.connection import CLOSED_MESSAGE
+from apps.browser.chromium.playwright_driver import PlaywrightDriver, ping
+from apps.browser.page.tab import Tab
+from apps.browser.page.tabs import Tabs
+from apps.browser.relay.client import ClientOptions, RelayClient
+from apps.browser.relay.server import RelayServer
+
+
+class Window(NamedTuple):
+    """One page, as the worker sees it and as Playwright does."""
+
+    tab: Tab
+    page: Page
+    catch_up: Callable[[], Awaitable[None]]
+    """See `PlaywrightAttachment.catch_up`."""
+
+
+class PlaywrightAttachment:
+    """Each job has a connection of its own, so Playwright knows of no other job's pages, downloads or traces."""
+
+    context: BrowserContext
+    first: Window
+    _tabs: Tabs
+
+    def __init__(self, driver: PlaywrightDriver, relay: RelayServer) -> None:
+        self._driver = driver
+        self._relay = relay
+        self._cleanup = contextlib.ExitStack()
+        self._playwright: Playwright | None = None
+        self._client: RelayClient | None = None
+        self._browser_session: CDPSession | None = None
+        self._windows: dict[Page, Window] = {}
+        self._changes = self._known_changes = 0
+
+    async def attach(self, tabs: Tabs, proxy_url: str, folder: Path, options: ClientOptions) -> None:
+        """Connect. Playwright looks for downloads in `folder`, and writes its trace there."""
+        self._tabs = tabs
+        self._cleanup.enter_context(self._driver.in_use())
+        self._playwright = await self._driver.get()
+        self._client = client = await RelayClient.create(tabs.context, options)
+        self._cleanup.callback(client.close)
+        self._cleanup.callback(asyncio.create_task(self._abort_on_disconnect(client)).cancel)
+        for event in ("framenavigated", "targetclosed"):
+            tabs.context.on(event, self._on_page_changed)
+        url = await self._relay.create_url(client)
+        with translate_errors():
+            browser = await self._playwright.chromium.connect_over_cdp(
+                url, artifacts_dir=folder, is_local=True, timeout=0
+            )
+            # The relay answers with the job's context. As Playwright's default context it could have no options, and
+            # `page.request` would not pass the gate.
+            self.context = await browser.new_context(**_build_context_options(tabs, proxy_url))
+            self.context.set_default_timeout(0)  # deadlines are enforced here, where a frozen driver cannot delay them
+            self.context.on("dialog", self._on_dialog)
+            async with self.context.expect_page() as shown:
+                client.attach_to_existing_targets()
+            page = await shown.value
+        self.first = self._windows[page] = Window(tabs.first, page, self.catch_up)
+
+    def detach(self) -> None:
+        """Disconnect, without waiting for Playwright, which may be frozen."""
+        self._cleanup.close()
+
+    async def is_lost(self) -> bool:
+        if self._client and self._client.closed.is_set():
+            return True
+        return self._playwright is not None and not await ping(self._playwright)
+
+    @contextlib.contextmanager
+    def playwright_answers_dialogs(self) -> Iterator[None]:
+        """Let Playwright dismiss the dialogs for which a function has no listener."""
+        self.context.remove_listener("dialog", self._on_dialog)
+        try:
+            yield
+        finally:
+            self.context.on("dialog", self._on_dialog)
+
+    async def get_window(self, page: Page) -> Window:
+        if page not in self._windows:
+            session = await self.context.new_cdp_session(page)
+            if not (tab := self._tabs.get((await session.send("Target.getTargetInfo"))["targetInfo"]["targetId"])):
+                raise failures.BrowserError(CLOSED_MESSAGE)
+            self._windows[page] = Window(tab, page, self.catch_up)
+        return self._windows[page]
+
+    async def catch_up(self) -> None:
+        """Wait until Playwright knows of each navigation and closed page that the worker has seen."""
+        if (changes := self._changes) > self._known_changes:
+            await self.round_trip()
+            self._known_changes = max(self._known_changes, changes)
+
+    async def round_trip(self) -> None:
+        """Wait for a response that reaches Playwright after all the events that the browser has sent so far."""
+        if self._browser_session:
+            await self._browser_session.send("Browser.getVersion")
+        elif self.context.browser:
+            self._browser_session = await self.context.browser.new_browser_cdp_session()
+
+    def _on_page_changed(self, *_: object) -> None:
+        self._changes += 1
+
+    def _on_dialog(self, _: Dialog) -> None:
+        """Do nothing. The worker answers dialogs, and without a listener Playwright would dismiss them."""
+
+    async def _abort_on_disconnect(self, client: RelayClient) -> None:
+        await client.closed.wait()
+        self._tabs.monitor.abort(failures.PLAYWRIGHT_LOST)
+
+
+def _build_context_options(tabs: Tabs, proxy_url: str) -> dict[str, Any]:
+    """Return what Playwright itself needs to know, for `viewport_size`, its screenshots and its own HTTP requests."""
+    device = tabs.context.device
+    return {
+        "proxy": {"server": proxy_url},
+        "viewport": {"width": device.width, "height": device.height},
+        "device_scale_factor": device.scale,
+        "user_agent": device.user_agent or None,
+        "color_scheme": "null",  # the relay fills in the profile's
+    }

@@ -1,0 +1,1 @@
+"""A CDP client for the browser's pipe: sessions, contexts, pages, frames, requests and downloads."""

@@ -1,0 +1,144 @@
+"""Playwright's driver, a Node.js process that starts when a job first needs it and exits when it is idle."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+from playwright.async_api import Playwright, async_playwright
+
+from apps.browser.failures import PLAYWRIGHT_LOST
+from apps.core.failures import JobFailed
+from apps.core.system import processes
+from apps.core.system.processes import ProcessRef
+
+logger = logging.getLogger(__name__)
+
+START_S = 30
+IDLE_S = 60
+PING_S = 5
+CHECK_INTERVAL_S = 2
+STOP_S = 2
+
+_NODE_LAUNCHER = Path(__file__).with_name("node.sh")
+
+
+class PlaywrightDriver:
+    """The driver of one browser's jobs. One that dies or freezes is replaced when the next job needs it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.process: ProcessRef | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when `process` changes."""
+        self._folder = folder
+        self._users = 0
+        self._used_at = 0.0
+        self._started: asyncio.Future[Playwright | None] | None = None
+        """The running driver, or None if it failed to start. Unset once it is being stopped."""
+        self._supervisor: asyncio.Task[None] | None = None
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the driver running, and check that it responds, for as long as the block runs."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self._used_at = time.monotonic()
+
+    async def get(self) -> Playwright:
+        if self._started and self.process and not self.process.status():
+            self._request_stop()
+        while self._started is None:
+            if self._supervisor and not self._supervisor.done():
+                await asyncio.wait([self._supervisor])
+            else:
+                self._started = asyncio.get_running_loop().create_future()
+                # With empty context variables, or its tasks would log under the ids of the job that started it.
+                self._supervisor = asyncio.create_task(self._supervise(self._started), context=contextvars.Context())
+        if not (playwright := await asyncio.shield(self._started)):
+            raise JobFailed(PLAYWRIGHT_LOST)
+        return playwright
+
+    async def stop(self) -> None:
+        self._request_stop()
+        if self._supervisor:
+            await asyncio.wait([self._supervisor])
+
+    def _request_stop(self) -> None:
+        if self._started and self._supervisor:
+            self._started = None
+            self._supervisor.cancel()
+
+    async def _supervise(self, started: asyncio.Future[Playwright | None]) -> None:
+        """Start the driver, and stop it once it is idle, dead or frozen."""
+        playwright = None
+        try:
+            playwright = await self._start()
+            started.set_result(playwright)
+            missed = 0
+            while missed < 2 and (self._users or time.monotonic() < self._used_at + IDLE_S):
+                await asyncio.sleep(CHECK_INTERVAL_S)
+                missed = missed + 1 if self._users and not await ping(playwright) else 0
+            if missed:
+                logger.warning("Playwright's driver died or stopped answering. The next job starts another.")
+        except Exception:
+            logger.exception("Playwright's driver did not start")
+        finally:
+            self._started = None
+            if not started.done():
+                started.set_result(None)
+            await self._end_process(playwright)
+
+    async def _start(self) -> Playwright:
+        pid_file = self._folder / "driver.pid"
+        pid_file.unlink(missing_ok=True)
+        variables = {
+            "PLAYWRIGHT_NODEJS_PATH": str(_NODE_LAUNCHER),
+            "LOADLINE_NODE": os.environ.get("PLAYWRIGHT_NODEJS_PATH", ""),
+            "LOADLINE_DRIVER_FOLDER": str(self._folder),
+        }
+        try:
+            with _set_environment(variables):
+                async with asyncio.timeout(START_S):
+                    return await async_playwright().start()
+        finally:
+            with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
+                self.process = ProcessRef.of(int(pid_file.read_text()))
+                self.on_change()
+
+    async def _end_process(self, playwright: Playwright | None) -> None:
+        if playwright:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(asyncio.shield(playwright.stop()), STOP_S)
+        if self.process:
+            await asyncio.to_thread(processes.kill, [self.process])
+            self.process = None
+            self.on_change()
+
+
+async def ping(playwright: Playwright) -> bool:
+    """Return true if the driver responds to a call that needs no browser."""
+    with contextlib.suppress(Exception):  # the type of the error for a dead driver depends on Playwright's version
+        async with asyncio.timeout(PING_S):
+            await (await playwright.request.new_context()).dispose()
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def _set_environment(variables: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(previous)

@@ -1,0 +1,1 @@
+"""One executor for each kind of job: a capture, steps, a recording or a Python function."""

@@ -1,0 +1,133 @@
+"""Opens a page and captures it, on CDP alone. The other executors add their work between the two."""
+
+import asyncio
+from functools import partial
+
+from apps.browser import failures
+from apps.browser.capture import content, pdf
+from apps.browser.capture.screenshot import Screenshotter
+from apps.browser.executors.base import RunningJob
+from apps.browser.failures import BrowserError
+from apps.browser.page import conditions
+from apps.browser.page.asset_server import ORIGIN
+from apps.browser.page.geometry import Element
+from apps.browser.page.tab import Tab
+from apps.core.failures import ErrorKind, Failure
+from apps.jobspec.outputs import Output, Pdf, PdfOptions, Screenshot, ScreenshotOptions
+from apps.jobspec.steps import Condition
+
+_DIAGNOSIS_S = 4
+
+
+class CaptureExecutor:
+    def __init__(self, job: RunningJob, tab: Tab) -> None:
+        self._job = job
+        self._spec, self._work, self._builder = job.spec, job.spec.work, job.builder
+        self._first_tab = tab
+        self._awaited = "the page"
+
+    @property
+    def tab(self) -> Tab:
+        return self._first_tab
+
+    @property
+    def used_tabs(self) -> list[Tab]:
+        return [self._first_tab]
+
+    async def run(self) -> None:
+        with self._builder.timed("navigation"):
+            await self._open()
+        with self._builder.timed("work"):
+            await self._act()
+            await self._capture_output()
+
+    async def build_timeout_failure(self, code: str, summary: str) -> Failure:
+        """Explain a timeout. If the page has become an error page meanwhile, that is the cause."""
+        if failure := self.tab.failure():
+            return failure
+        cause = self.tab.describe_delay() or f"It was waiting for {self._describe_awaited()}.{await self._diagnose()}"
+        return Failure(ErrorKind.TIMEOUT, code, f"{summary}. {cause}")
+
+    def add_step_number(self, failure: Failure) -> Failure:
+        return failure
+
+    def classify_failure(self, failure: Failure) -> Failure:
+        return failure
+
+    async def _open(self) -> None:
+        if url := ORIGIN if self._spec.bundle else self._work.url:
+            await self.tab.goto(url)
+        await self._wait_for_first_page()
+        if condition := self._work.wait_for:
+            self._awaited = conditions.describe_condition(condition)
+            with failures.fail_as("wait_failed"):
+                await self._wait_for(condition)
+
+    async def _wait_for_first_page(self) -> None:
+        # A capture checks the page by itself, and overlaps with the wait for a late redirect.
+        await (self.tab.settle() if self._work.wait_for else self.tab.wait_for_load())
+
+    async def _wait_for(self, condition: Condition) -> None:
+        await conditions.wait_for(self.tab.page.main_frame, condition)
+
+    async def _act(self) -> None:
+        """Do what comes between opening the page and capturing it."""
+
+    async def _capture_output(self) -> None:
+        if not (output := self._work.output):
+            await self.tab.settle()
+            return
+        with failures.fail_as("capture_failed"):
+            await self._capture(output)
+
+    async def _capture(self, output: Output) -> None:
+        if isinstance(output, Screenshot):
+            await self._screenshot(output, None, "screenshot", is_output=True)
+        elif isinstance(output, Pdf):
+            await self._pdf(output, "page", is_output=True)
+        else:
+            await self._content()
+
+    async def _screenshot(
+        self, options: ScreenshotOptions, element: Element | None, name: str, is_output: bool = False
+    ) -> None:
+        self._awaited = f"`{options.selector}`" if element else "the page and its images to be drawn"
+        data = await self.tab.retry_on_navigation(
+            partial(Screenshotter(self.tab, self._builder).take, options, element)
+        )
+        name = _with_suffix(name, *((".png",) if options.format == "png" else (".jpg", ".jpeg")))
+        self._builder.add_capture(name, f"image/{options.format}", data, is_output)
+
+    async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
+        self._awaited = "the page and its images to be printed"
+        await self.tab.settle()
+        data = await self.tab.retry_on_navigation(partial(pdf.print_page, self.tab, options, self._spec, self._builder))
+        self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
+
+    async def _content(self) -> None:
+        self._awaited = "the page"
+        await self.tab.settle()
+        html = await self.tab.retry_on_navigation(partial(content.read_html, self.tab, self._builder))
+        data = self._builder.redact_and_warn(html, "the content").encode()
+        self._builder.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
+
+    def _describe_awaited(self) -> str:
+        return self._awaited
+
+    async def _diagnose(self) -> str:
+        try:
+            async with asyncio.timeout(_DIAGNOSIS_S):
+                await self.tab.session.send("Runtime.evaluate", {"expression": "0"})
+                return await self._describe_obstacle()
+        except TimeoutError:
+            return " The page does not respond: one of its scripts may be in an endless loop."
+        except BrowserError:
+            return ""
+
+    async def _describe_obstacle(self) -> str:
+        """Say why the job cannot go on, although its page responds."""
+        return ""
+
+
+def _with_suffix(name: str, *suffixes: str) -> str:
+    return name if name.lower().endswith(suffixes) else name + suffixes[0]

@@ -1,0 +1,117 @@
+"""Runs a job's `steps`. It also serves a capture without steps that needs a selector."""
+
+from functools import partial
+
+from playwright.async_api import Frame, Locator
+
+from apps.browser import failures
+from apps.browser.automation import locators
+from apps.browser.automation.errors import suppress_if
+from apps.browser.capture.secret_masking import MARK_FIELD
+from apps.browser.executors.attached import AttachedExecutor
+from apps.browser.page import conditions, evaluation, scrolling
+from apps.browser.steps import downloads, element_conditions
+from apps.core.failures import ErrorKind, Failure
+from apps.jobspec import steps
+from apps.jobspec.recording import BaseRecorded, RecordedStep
+from apps.jobspec.steps import Step
+
+EXPECT_S = 5
+
+_NEED_ELEMENT = (steps.Click, steps.Fill, steps.Select, steps.Press, steps.Hover, steps.Scroll, steps.Download)
+
+
+class StepsExecutor(AttachedExecutor):
+    _expectation: element_conditions.Expectation | None = None
+
+    async def build_timeout_failure(self, code: str, summary: str) -> Failure:
+        if self._expectation and not self.tab.failure():
+            return Failure(ErrorKind.APPLICATION, "expectation_failed", self._expectation.last_mismatch)
+        return await super().build_timeout_failure(code, summary)
+
+    def _get_timeout_s(self, step: Step | RecordedStep) -> float | None:
+        assert not isinstance(step, BaseRecorded)
+        return step.timeout_s or (EXPECT_S if isinstance(step, steps.Expect) else None)
+
+    async def _run_step(self, step: Step | RecordedStep) -> None:
+        assert not isinstance(step, BaseRecorded)
+        page = self.tab.page
+        # A window may close itself in response to a click, before the click has returned.
+        with suppress_if(lambda: page.is_closed and isinstance(step, steps.Click | steps.Press)):
+            frame = await self._find_frame(step)
+            if selector := getattr(step, "selector", None):
+                self._awaited, self._target = f"`{selector}`", frame.locator(selector)
+                if isinstance(step, _NEED_ELEMENT) or (isinstance(step, steps.Extract) and not step.all):
+                    await locators.wait_for(self._target)
+            await self._dispatch(step, frame, self._target or frame.locator(":root"))
+
+    async def _dispatch(self, step: Step, frame: Frame, target: Locator) -> None:
+        default_name = f"step-{self.step_number}"
+        match step:
+            case steps.Goto():
+                await self.tab.goto(step.url, step.wait_until)
+            case steps.Click():
+                await self._click(step, target)
+            case steps.Fill():
+                if self._work.secret_names:
+                    await target.evaluate(MARK_FIELD, bool(step.secret))
+                await target.fill(self._spec.secrets[step.secret] if step.secret else step.value or "")
+            case steps.Select():
+                await target.select_option(value=step.value, label=step.label, index=step.index)
+            case steps.Press():
+                await (target if step.selector else self.window.page.keyboard).press(step.key)
+            case steps.Hover():
+                await target.hover()
+            case steps.Scroll() if step.get_set_fields("to", "x", "y"):
+                await scrolling.scroll(locators.LocatedElement(target), step)
+            case steps.Scroll():
+                await target.first.scroll_into_view_if_needed()
+            case steps.WaitFor():
+                self._awaited, self._target = conditions.describe_condition(step), None
+                await element_conditions.wait_for(frame, step)
+            case steps.Expect():
+                self._expectation = element_conditions.Expectation(step)
+                await self._expectation.wait(frame)
+                self._expectation = None
+            case steps.Evaluate():
+                self._awaited = "the script to finish"
+                await evaluation.evaluate(frame, step, self._builder)
+            case steps.Extract():
+                await evaluation.extract(
+                    target.evaluate_all if step.all else target.first.evaluate, step, self._builder
+                )
+            case steps.ScreenshotStep():
+                await self._screenshot_in(frame, step, step.name or default_name)
+            case steps.PdfStep():
+                await self._pdf(step, step.name or default_name)
+            case steps.Download():
+                click = partial(self._click_to_download, target) if step.selector else None
+                self._awaited = self._awaited if click else "the download"
+                await downloads.DownloadStep(self._job.tabs, self.tab, self._spec, self._builder).run(
+                    step, frame, click
+                )
+
+    async def _find_frame(self, step: Step) -> Frame:
+        frame = self.window.page.main_frame
+        self._awaited = "the page"
+        for selector in getattr(step, "frame", None) or ():
+            self._awaited, self._target = f"the frame `{selector}`", frame.locator(selector)
+            await locators.wait_for(self._target)
+            if not (inner := await (await self._target.element_handle()).content_frame()):
+                raise failures.job_failed("step_failed", f"`{selector}` is not a frame.")
+            frame, self._target = inner, None
+        return frame
+
+    async def _click(self, step: steps.Click, target: Locator) -> None:
+        options = step.model_dump(include={"button", "click_count", "modifiers", "position", "force"})
+        if not step.popup:
+            await target.click(**options)
+            return
+        async with self._playwright.context.expect_page() as opened:
+            await target.click(**options)
+            self._awaited, self._target = "a window to open", None
+        self._windows.append(await self._playwright.get_window(await opened.value))
+
+    async def _click_to_download(self, target: Locator) -> None:
+        await target.click()
+        self._awaited, self._target = "the download", None

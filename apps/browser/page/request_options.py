@@ -1,0 +1,101 @@
+"""Applies a job's `assets`, `block` and `headers` to its requests."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ada_url import URL
+
+from apps.browser.cdp.connection import Params
+from apps.browser.cdp.context import BrowserContext
+from apps.browser.cdp.network import Request
+from apps.browser.page.asset_server import ORIGIN, Assets, serve_asset
+from apps.browser.page.interception import InterceptionRule, Interceptor, PausedRequest
+from apps.browser.page.network_monitor import NetworkMonitor
+from apps.jobspec.attempt import AttemptSpec
+from apps.jobspec.work import Work
+
+_SCRIPT_REQUEST_TYPES = ("xhr", "fetch")
+
+
+async def apply(context: BrowserContext, interceptor: Interceptor, spec: AttemptSpec, monitor: NetworkMonitor) -> None:
+    rules = list(_iter_rules(spec, monitor))
+    await interceptor.add(*([_Blocker(context, spec.work, monitor, rules).rule] if spec.work.block else []), *rules)
+    if cookies := _build_cookies(spec.work):
+        await context.browser.send("Storage.setCookies", {"cookies": cookies, "browserContextId": context.id})
+
+
+def _iter_rules(spec: AttemptSpec, monitor: NetworkMonitor) -> Iterator[InterceptionRule]:
+    if spec.bundle:
+        yield InterceptionRule([{"urlPattern": f"{ORIGIN}*"}], partial(serve_asset, Assets(spec.bundle), monitor.abort))
+    extra = {name: value for name, value in spec.work.headers.items() if name.lower() != "cookie"}
+    if extra and (origins := _get_job_origins(spec.work)):
+        plain = [origin.replace("*", r"\*") + "/*" for origin in origins]
+        with_credentials = [pattern.replace("://", "://*@") for pattern in plain]
+        patterns = [{"urlPattern": pattern} for pattern in plain + with_credentials]
+        yield InterceptionRule(patterns, partial(_add_headers, extra, origins, monitor))
+
+
+class _Blocker:
+    """Fails the requests of the blocked types."""
+
+    def __init__(
+        self, context: BrowserContext, work: Work, monitor: NetworkMonitor, other_rules: list[InterceptionRule]
+    ) -> None:
+        cdp_types = {"XHR" if name in _SCRIPT_REQUEST_TYPES else name.capitalize() for name in work.block}
+        self.rule = InterceptionRule([{"resourceType": cdp_type} for cdp_type in cdp_types], self._handle)
+        self._blocked = work.block
+        self._monitor = monitor
+        self._requests = context.requests.open
+        self._other_rules = other_rules
+        self._undecided: dict[str, PausedRequest] = {}
+        context.on("request", self._on_request)
+
+    def _handle(self, paused: PausedRequest) -> bool:
+        if paused.has_response or self._monitor.is_logging_in:
+            return False
+        resource_type, network_id = paused.resource_type, paused.event.get("networkId")
+        # The Fetch domain has one type for XMLHttpRequest, `fetch` and EventSource. The Network domain's event for the
+        # request tells them apart, and may come later.
+        if resource_type in _SCRIPT_REQUEST_TYPES and network_id and not _is_preflight(paused):
+            if not (request := self._requests.get(network_id)):
+                self._undecided[network_id] = paused
+                return True
+            resource_type = request.resource_type
+        if resource_type in self._blocked:
+            paused.fail("BlockedByClient")
+        return resource_type in self._blocked
+
+    def _on_request(self, request: Request) -> None:
+        paused = self._undecided.pop(request.id, None)
+        if paused and not any(rule.handle(paused) for rule in (self.rule, *self._other_rules)):
+            paused.resume()
+
+
+def _is_preflight(paused: PausedRequest) -> bool:
+    return "Access-Control-Request-Method" in paused.headers
+
+
+def _add_headers(extra: dict[str, str], origins: set[str], monitor: NetworkMonitor, paused: PausedRequest) -> bool:
+    """Add the job's headers to a request for one of its own origins. A redirect does not take them to another."""
+    # The pattern for a URL with credentials also matches other sites' URLs that have an @ in their path or query.
+    if paused.has_response or monitor.is_logging_in or not URL.can_parse(paused.url):
+        return False
+    if URL(paused.url).origin not in origins:
+        return False
+    replaced = {name.lower() for name in extra}
+    paused.resume({name: value for name, value in paused.headers.items() if name.lower() not in replaced} | extra)
+    return True
+
+
+def _get_job_origins(work: Work) -> set[str]:
+    """Return the origins of the job's URLs, and the https origins to which plain http sites usually redirect."""
+    urls = [URL(href) for _, href in work.urls]
+    return {url.origin for url in urls} | {f"https://{url.hostname}" for url in urls if not url.port}
+
+
+def _build_cookies(work: Work) -> list[Params]:
+    """Convert the job's Cookie header into cookies, since Chromium overwrites that header from its own store."""
+    lines = [value for name, value in work.headers.items() if name.lower() == "cookie"]
+    pairs = [pair.strip().partition("=") for line in lines for pair in line.split(";") if pair.strip()]
+    origins = {URL(href).origin for _, href in work.urls}
+    return [{"name": name, "value": value, "url": origin} for origin in origins for name, _, value in pairs]
