@@ -1,6 +1,7 @@
 """The `large-jobs` benchmark: the memory that a worker and its driver need for one large job, and keep afterwards."""
 
 import base64
+import contextlib
 import os
 import re
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.support import pages
+from benchmarks.support import pages, usage
 from tests.support.servers.sites import Reply, Site
 from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
@@ -60,7 +61,10 @@ _JOBS = {"screenshot": _screenshot, "pdf": _pdf, "download": _download, "input":
 
 
 def run(after_s: int = 10) -> dict[str, Any]:
-    """Resident memory before one large job, at its peak, and some seconds after it. Needs Linux."""
+    """Resident memory before one large job, at its peak, and some seconds after it. Needs Linux.
+
+    Playwright's driver is reported only for a job that starts one, with 0 for a time when it is not running.
+    """
     if not psutil.LINUX:
         raise SystemExit("Only Linux reports a process's peak resident memory.")
     return {f"{name}_{key}": value for name, job in _JOBS.items() for key, value in _measure(job, after_s).items()}
@@ -71,15 +75,14 @@ def _measure(make_job: Callable[[Site], dict[str, Any]], after_s: int) -> dict[s
     with Site() as site, System(env={"LOADLINE_GROUP_MAX_RESIDUAL_MB": "100000"}) as system:
         system.cli("allow", site.address)
         _run_job(system, {"url": site.add("/note", pages.NOTE), "output": {"type": "screenshot"}})
-        [(processes,)] = system.sql("SELECT processes FROM fleet_group WHERE state = 'active'")
-        pids = {"worker": processes[0][0], "driver": processes[1][0]}
-        before = {part: _status_mb(pid, "VmRSS") for part, pid in pids.items()}
+        before = _status_mb(system, "VmRSS")
         job = _run_job(system, make_job(site) | {"timeout_s": 300})
+        peaks = _status_mb(system, "VmHWM")  # before the wait, since an idle driver exits
         time.sleep(after_s)
+        after = _status_mb(system, "VmRSS")
         figures: dict[str, Any] = {"artifacts_mb": round(sum(file["bytes"] for file in job["artifacts"]) / MB)}
-        for part, pid in pids.items():
-            peak, after = _status_mb(pid, "VmHWM"), _status_mb(pid, "VmRSS")
-            figures[f"{part}_mb"] = {"before": before[part], "peak": peak, "after": after}
+        for role, peak in peaks.items():
+            figures[f"{role}_mb"] = {"before": before.get(role, 0), "peak": peak, "after": after.get(role, 0)}
         return figures
 
 
@@ -93,6 +96,14 @@ def _run_job(system: System, request: dict[str, Any]) -> dict[str, Any]:
     return job
 
 
-def _status_mb(pid: int, field: str) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return round(int(re.findall(rf"^{field}:\s+(\d+) kB", status, re.MULTILINE)[0]) / 1024)
+def _status_mb(system: System, field: str) -> dict[str, int]:
+    """Return a field of /proc/PID/status for the worker, and for its driver if one is running."""
+    [(recorded,)] = system.sql("SELECT processes FROM fleet_group WHERE state = 'active'")
+    figures = {}
+    for role, process in usage.group_processes(recorded).items():
+        # A driver that has just exited may still be recorded. It has no status file, or one without the field.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if role != "browser" and (match := re.search(rf"^{field}:\s+(\d+) kB", status, re.MULTILINE)):
+                figures[role] = round(int(match[1]) / 1024)
+    return figures

@@ -14,6 +14,7 @@ from tests.support.system import PATIENCE_S, System
 from tests.support.waiting import until
 
 _OURS = ("launcher", "web", "agent", "cluster", "workers", "drivers")
+"""A role with no process, such as "drivers" while no job needs Playwright, is reported as 0."""
 _APART = ("browsers", "database")
 _AT_ONCE = 4
 _EARLY = 20
@@ -39,7 +40,7 @@ def run(first_job: int = 500, last_job: int = 5000) -> dict[str, Any]:
     return {
         **{f"{part}_mb": {f"job_{mark}": samples[mark][part] for mark in (first, last)} for part in _OURS + _APART},
         "ours_mb": {f"job_{mark}": total for mark, total in ours.items()},
-        # A group retires by its count of jobs, so the last sample may well be of a new worker and driver.
+        # A group retires by its count of jobs, so the last sample may well be of a new worker.
         "growth_percent": {
             "at_the_end": 100 * (ours[last] / ours[first] - 1),
             "highest": 100 * (max(ours.values()) / ours[first] - 1),

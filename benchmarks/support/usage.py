@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import psutil
 
@@ -18,8 +19,14 @@ def parts(system: System) -> Parts:
     roots += [(part, system.part(name).pid) for part, name in (("database", "postgres"), ("web", "web"))]
     roots += [("agent", (agent := system.part("worker")).pid), *(("cluster", child.pid) for child in agent.children())]
     for (recorded,) in system.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'"):
-        roots += zip(("workers", "drivers", "browsers"), (pid for pid, _ in recorded), strict=False)
+        roots += [(f"{role}s", ref.pid) for role, ref in group_processes(recorded).items()]
     return group_descendants(roots)
+
+
+def group_processes(recorded: Sequence[Sequence[Any]]) -> dict[str, ProcessRef]:
+    """Name a group's recorded processes. There are none until it is active, and a driver only while one runs."""
+    roles = ("worker", "driver", "browser") if len(recorded) == 3 else ("worker", "browser")
+    return {role: ProcessRef(*process) for role, process in zip(roles, recorded, strict=False)}
 
 
 def group_descendants(roots: list[tuple[str, int]]) -> Parts:
@@ -38,7 +45,10 @@ def megabytes(of: Parts) -> Counter[str]:
 
 def cpu_s(of: Parts) -> Counter[str]:
     """Return the CPU time of each role, including that of the exited children that it has reaped."""
-    return _summed(of, lambda process: sum(process.cpu_times()[:4]))
+    # A worker reaps its driver, whose whole CPU time would otherwise move to the worker when the driver exits.
+    roles_of_children = {ref: "drivers" if part == "workers" else part for ref, part in of.items()}
+    own = _summed(of, lambda process: sum(process.cpu_times()[:2]))
+    return own + _summed(roles_of_children, lambda process: sum(process.cpu_times()[2:4]))
 
 
 def _summed(of: Parts, figure: Callable[[psutil.Process], float]) -> Counter[str]:
