@@ -42,7 +42,10 @@ def _arguments() -> argparse.Namespace:
         sizes = parser.add_argument_group(name, run.__doc__)
         for size in inspect.signature(run).parameters.values():
             flag = f"--{size.name.replace('_', '-')}"
-            sizes.add_argument(flag, type=_positive, default=size.default, metavar="N", help=f"({size.default})")
+            if isinstance(size.default, tuple):
+                sizes.add_argument(flag, nargs="+", choices=size.default, default=size.default, help="(all)")
+            else:
+                sizes.add_argument(flag, type=_positive, default=size.default, metavar="N", help=f"({size.default})")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in _BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(_BENCHMARKS)}")
@@ -65,7 +68,7 @@ def _measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_cell(item)}" for key, item in value.items()) or "none"
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ", ".join(map(_cell, value))
     return f"{value:.2f}" if isinstance(value, float) else str(value)
 

@@ -6,9 +6,9 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from benchmarks.support.closed_loop import Batch, closed_loop
 from tests.support.system import System
 
 OURS = "loadline"
+PARTS = ("steps", "report", "idle", "app", "peak")
 _AT_ONCE, _CROWD = 4, 16
 _PAUSE_S = 0.3
 _ALONE_JOBS = 10
@@ -31,6 +32,13 @@ _PEAKS = 3
 _SAMPLE_S = 0.5
 _SETTLE_S = 2
 _CHARGED = ("web", "database", "workers")
+_STEPS = [
+    {"do": "fill", "selector": "#cargo", "value": pages.CARGO},
+    {"do": "select", "selector": "#port", "value": pages.PORT},
+    {"do": "click", "selector": "#book"},
+    {"do": "expect", "selector": "h1", "text": "confirmed"},
+    {"do": "extract", "selector": "#summary", "as": "summary"},
+]
 _MOST_AT_ONCE = """
     SELECT max((SELECT count(*) FROM jobs_attempt other WHERE other.started_at <= recent.started_at
                                                           AND other.finished_at > recent.started_at))
@@ -41,43 +49,73 @@ RunBatch = Callable[..., Batch]
 """Takes the URL, the number of jobs, how many at once, and optionally a pause before each."""
 
 
-def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
+def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40, parts: Collection[str] = PARTS) -> dict[str, Any]:
     """Rates, the time of one job, CPU and memory, against each contender in alternating rounds. Needs Linux."""
     if not psutil.LINUX:
         raise SystemExit("Only Linux reports PSS.")
-    commands = launch.installed()
+    results: dict[str, Any] = {}
     with pages.served() as address:
-        report, app = f"http://{address}/report", f"http://{address}/app"
-        with System() as system:
-            policy = {
-                "routes": [{"name": "default", "allow_private": [address]}],
-                "classes": [{"name": "app", "representative": {"url": app, "output": "screenshot"}}],
-            }
-            system.cli("apply", "-", input=json.dumps(policy))
-            ((sandboxed,),) = system.sql("SELECT bool_and(sandboxed) FROM fleet_group")
-            start = partial(launch.started, sandboxed=sandboxed)
-            results: dict[str, Any] = {"sandboxed": sandboxed}
+        if "steps" in parts:
+            # Steps start Playwright's driver. They get their own system, so that no other part counts that process.
+            with _system(address) as system:
+                results["sandboxed"] = sandboxed = _is_sandboxed(system)
+                with launch.started(launch.STEPS_COMMAND, sandboxed=sandboxed) as bare:
+                    results |= _on_booking(system, bare.shoot, f"http://{address}/booking", rounds, jobs)
+        if set(parts) - {"steps"}:
+            results |= _without_steps(address, parts, rounds, jobs, idle_s)
+    return results
+
+
+@contextmanager
+def _system(address: str) -> Iterator[System]:
+    policy = {
+        "routes": [{"name": "default", "allow_private": [address]}],
+        "classes": [{"name": "app", "representative": {"url": f"http://{address}/app", "output": "screenshot"}}],
+    }
+    with System() as system:
+        system.cli("apply", "-", input=json.dumps(policy))
+        yield system
+
+
+def _is_sandboxed(system: System) -> bool:
+    ((sandboxed,),) = system.sql("SELECT bool_and(sandboxed) FROM fleet_group")
+    return bool(sandboxed)
+
+
+def _without_steps(address: str, parts: Collection[str], rounds: int, jobs: int, idle_s: int) -> dict[str, Any]:
+    commands, app = launch.installed(), f"http://{address}/app"
+    with _system(address) as system:
+        results: dict[str, Any] = {"sandboxed": _is_sandboxed(system)}
+        start = partial(launch.started, sandboxed=results["sandboxed"])
+        if "report" in parts:
             with ExitStack() as stack:
                 others = {name: stack.enter_context(start(command)).shoot for name, command in commands.items()}
-                results |= _on_report(system, others, report, rounds, jobs)
+                results |= _on_report(system, others, f"http://{address}/report", rounds, jobs)
+        if "idle" in parts:
             results["idle_percent_of_a_core"] = _idle(system, idle_s)
+        if "app" not in parts and "peak" not in parts:
+            return results
 
-            limit = approved_limit.measure_and_approve(system, "app")["recommended_limit"]
-            ours = partial(_through_the_api, system, "app")
+        limit = approved_limit.measure_and_approve(system, "app")["recommended_limit"]
+        ((per_group,),) = system.sql("SELECT per_group FROM fleet_limit")
+        results["app_limit"] = {"per_host": limit, "per_group": per_group}
+        ours = partial(_through_the_api, system, partial(Client.screenshot, workload_class="app"))
+        if "app" in parts:
             with start(commands[BARE_LOOP]) as bare:
                 batches = _alternate({OURS: ours, BARE_LOOP: bare.shoot}, rounds, app, limit * _APP_JOBS_A_SLOT, limit)
-            ((per_group,),) = system.sql("SELECT per_group FROM fleet_limit")
-            results |= {"app_limit": {"per_host": limit, "per_group": per_group}} | _rates("app", batches)
+            results |= _rates("app", batches)
+        if "peak" not in parts:
+            return results
 
-            # PSS shares a binary's pages among all who run it, so from here on only one contender is alive.
-            # The crowd is spread over as many groups as the measurement chose.
-            approved_limit.force_limit(system, _CROWD, math.ceil(_CROWD / math.ceil(limit / per_group)))
-            by_part = _peak(ours, app, partial(usage.parts, system))
-            ((results["peak_jobs_at_once"],),) = system.sql(_MOST_AT_ONCE, [4 * _CROWD])
-        peaks = {OURS: by_part.total()}
-        for name, command in commands.items():
-            with start(command) as other:
-                peaks[name] = _peak(other.shoot, app, partial(usage.group_descendants, [(name, other.pid)])).total()
+        # PSS shares a binary's pages among all who run it, so from here on only one contender is alive.
+        # The crowd is spread over as many groups as the measurement chose.
+        approved_limit.force_limit(system, _CROWD, math.ceil(_CROWD / math.ceil(limit / per_group)))
+        by_part = _peak(ours, app, partial(usage.parts, system))
+        ((results["peak_jobs_at_once"],),) = system.sql(_MOST_AT_ONCE, [4 * _CROWD])
+    peaks = {OURS: by_part.total()}
+    for name, command in commands.items():
+        with start(command) as other:
+            peaks[name] = _peak(other.shoot, app, partial(usage.group_descendants, [(name, other.pid)])).total()
     return results | {
         "peak_mb": peaks,
         "peak_mb_of_loadline": dict(by_part),
@@ -85,16 +123,39 @@ def run(rounds: int = 5, jobs: int = 80, idle_s: int = 40) -> dict[str, Any]:
     }
 
 
-def _through_the_api(system: System, name: str, url: str, jobs: int, at_once: int, pause_s: float = 0) -> Batch:
+def _through_the_api(
+    system: System, job: Callable[[Client, str], Awaitable[bool]], url: str, jobs: int, at_once: int, pause_s: float = 0
+) -> Batch:
     async def load() -> Batch:
         async with Client(system) as client:
-            return await closed_loop(partial(client.screenshot, url, name), jobs, at_once, pause_s=pause_s)
+            return await closed_loop(partial(job, client, url), jobs, at_once, pause_s=pause_s)
 
     return asyncio.run(load())
 
 
+async def _steps(client: Client, url: str) -> bool:
+    result = await client.result_with_screenshot({"url": url, "steps": _STEPS, "output": "screenshot"})
+    return result == {"summary": pages.BOOKING_SUMMARY}
+
+
+def _on_booking(system: System, bare: RunBatch, url: str, rounds: int, jobs: int) -> dict[str, Any]:
+    def ours(*order: Any) -> Batch:
+        batch = _through_the_api(system, _steps, *order)
+        time.sleep(_SETTLE_S)  # keep the work that follows the jobs out of the script's round
+        return batch
+
+    contenders = {OURS: ours, BARE_LOOP: bare}
+    together = _alternate(contenders, rounds, url, jobs, _AT_ONCE)
+    # With no pause, since a pause would hide the time that Loadline takes to open the next context.
+    alone = _alternate(contenders, rounds, url, _ALONE_JOBS, 1)
+    for name in contenders:
+        if failures := sum(batch.failures for batch in together[name] + alone[name]):
+            raise RuntimeError(f"{failures} jobs of {name} failed, or did not extract {pages.BOOKING_SUMMARY!r}.")
+    return _median_times("steps_alone", alone) | _rates("steps", together)
+
+
 def _on_report(system: System, others: Mapping[str, RunBatch], url: str, rounds: int, jobs: int) -> dict[str, Any]:
-    ours, spent = partial(_through_the_api, system, "default"), []
+    ours, spent = partial(_through_the_api, system, Client.screenshot), []
 
     def ours_with_its_cpu(*order: Any) -> Batch:
         before = usage.cpu_s(usage.parts(system))
@@ -108,10 +169,7 @@ def _on_report(system: System, others: Mapping[str, RunBatch], url: str, rounds:
     del spent[0]  # the warm-up
     for what, page in ("alone", url), ("alone_lively", url.replace("/report", "/lively")):
         alone = _alternate({OURS: ours, BARE_LOOP: others[BARE_LOOP]}, rounds, page, _ALONE_JOBS, 1, _PAUSE_S)
-        times = {
-            name: [1000 * statistics.median(batch.times_s) for batch in batches] for name, batches in alone.items()
-        }
-        rates |= _compared(what, "ms", times)
+        rates |= _median_times(what, alone)
     return rates | {
         "cpu_ms_a_job": _spread([sum(by_part[part] for part in _CHARGED) for by_part in spent]),
         "cpu_ms_a_job_by_part": {
@@ -136,6 +194,11 @@ def _rates(page: str, batches: Mapping[str, list[Batch]]) -> dict[str, Any]:
     rates = {name: [batch.jobs_per_s for batch in results] for name, results in batches.items()}
     failures = {name: sum(batch.failures for batch in results) for name, results in batches.items()}
     return _compared(page, "jobs_per_s", rates) | {f"{page}_failures": failures}
+
+
+def _median_times(what: str, batches: Mapping[str, list[Batch]]) -> dict[str, Any]:
+    times = {name: [1000 * statistics.median(batch.times_s) for batch in results] for name, results in batches.items()}
+    return _compared(what, "ms", times)
 
 
 def _compared(what: str, unit: str, figures: Mapping[str, list[float]]) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from benchmarks.support.closed_loop import Batch
 
 BARE_LOOP, BROWSER_PER_JOB = "bare_loop", "browser_per_job"
 _HERE = Path(__file__).parent
+_PLAYWRIGHT_LOOP = [sys.executable, "-m", "benchmarks.contenders.playwright_loop"]
+STEPS_COMMAND = [*_PLAYWRIGHT_LOOP, "steps"]
 # Chromium has no sandbox as root, so there it runs as nobody, as Loadline's does.
 _AS_NOBODY = """#!/bin/sh
 for arg; do case $arg in --user-data-dir=*) chown -R {uid} "${{arg#*=}}";; esac; done
@@ -32,8 +34,7 @@ HOME={home} TMPDIR={home} exec setpriv --reuid={uid} --regid={gid} --clear-group
 
 def installed() -> dict[str, list[str]]:
     """Return each contender's command. Libraries are looked for in the folder PEERS: its `node_modules` and `venv`."""
-    loop = [sys.executable, "-m", "benchmarks.contenders.playwright_loop"]
-    commands = {BARE_LOOP: [*loop, "warm"], BROWSER_PER_JOB: [*loop, "each"]}
+    commands = {BARE_LOOP: [*_PLAYWRIGHT_LOOP, "warm"], BROWSER_PER_JOB: [*_PLAYWRIGHT_LOOP, "each"]}
     if peers := os.environ.get("PEERS") and Path(os.environ["PEERS"]).resolve():
         if (peers / "node_modules/puppeteer-cluster").is_dir():
             commands["puppeteer_cluster"] = ["node", str(_HERE / "puppeteer_cluster.cjs"), str(peers)]

@@ -17,6 +17,10 @@ class Response(NamedTuple):
     body: bytes
 
 
+def _is_png(response: Response) -> bool:
+    return response.status == 200 and response.body.startswith(_PNG)
+
+
 class Client:
     def __init__(self, system: System) -> None:
         self._port = system.port
@@ -32,8 +36,22 @@ class Client:
 
     async def post(self, path: str, job: dict[str, Any], **headers: str) -> Response:
         body = json.dumps(job).encode()
-        headers |= self._headers | {"Content-Type": "application/json", "Content-Length": str(len(body))}
-        request = h11.Request(method="POST", target=f"/api/v1/{path}", headers=list(headers.items()))
+        headers |= {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        return await self._request("POST", path, headers, body)
+
+    async def screenshot(self, url: str, workload_class: str = "default") -> bool:
+        return _is_png(await self.post("screenshot", {"url": url, "class": workload_class}))
+
+    async def result_with_screenshot(self, job: dict[str, Any]) -> dict[str, Any] | None:
+        """Run a job and download its screenshot. Return the job's `result`, or None if either failed."""
+        response = await self.post("jobs", job, Prefer=f"wait={_TIMEOUT_S}")
+        if response.status != 200 or (finished := json.loads(response.body))["state"] != "succeeded":
+            return None
+        path = f"jobs/{finished['id']}/artifacts/{finished['artifacts'][0]['name']}"
+        return finished["result"] if _is_png(await self._request("GET", path, {})) else None
+
+    async def _request(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
+        request = h11.Request(method=method, target=f"/api/v1/{path}", headers=list((headers | self._headers).items()))
         async with asyncio.timeout(_TIMEOUT_S):
             reader, writer, http = await self._connection()
             writer.write(b"".join(http.send(part) for part in (request, h11.Data(body), h11.EndOfMessage())))
@@ -51,10 +69,6 @@ class Client:
         else:
             writer.close()
         return Response(status, b"".join(parts))
-
-    async def screenshot(self, url: str, workload_class: str = "default") -> bool:
-        response = await self.post("screenshot", {"url": url, "class": workload_class})
-        return response.status == 200 and response.body.startswith(_PNG)
 
     async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, h11.Connection]:
         while self._idle:

@@ -1,11 +1,13 @@
 """The web pages that the benchmarks load."""
 
+import html
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 from tests.support.servers.sites import Reply, Site, Visit
 
@@ -35,6 +37,24 @@ _LINES = "".join(f"<tr><td>{n}</td><td>Crate {n}</td><td>{n * 3.7:.2f}</td></tr>
 _REPORT = f"""<!doctype html><title>Manifest</title><link rel=stylesheet href=/report.css>
 <h1>Manifest</h1><table>{_LINES}</table><script src=/report.js></script>"""
 
+_BOOKING_FORM = """<!doctype html><title>Booking</title><link rel=stylesheet href=/report.css>
+<h1>Book a voyage</h1>
+<form method=post action=/booked>
+  <label>Cargo <input id=cargo name=cargo></label>
+  <label>Port <select id=port name=port><option>Antwerp<option>Busan<option>Callao</select></label>
+  <button id=book>Book</button>
+</form>"""
+# What a job enters in the form, and the text that the server then puts in `#summary`.
+CARGO, PORT = "Coffee", "Busan"
+BOOKING_SUMMARY = f"{CARGO} to {PORT}"
+
+
+def _confirm_booking(visit: Visit) -> str:
+    form = dict(parse_qsl(visit.body.decode()))
+    summary = html.escape(f"{form.get('cargo')} to {form.get('port')}")
+    return f"""<!doctype html><title>Booked</title><link rel=stylesheet href=/report.css>
+<h1>Booking confirmed</h1><p id=summary>{summary}</p><table>{_LINES}</table>"""
+
 
 def _after_a_second(_: Visit) -> Reply:
     time.sleep(1)
@@ -45,11 +65,14 @@ def _serve() -> None:
     """Serve the pages. `/report` is CPU-bound. `/app` is the same, but its load event waits a second for the server.
 
     `/lively` is `/report` with a callback, so Loadline waits to see whether it redirects.
+    `/booking` is a form that posts to `/booked`, which shows the submitted values above the table of `/report`.
     """
     with Site() as site:
         site.add("/report", _REPORT)
         site.add("/app", f"{_REPORT}<script src=/app.js></script>")
         site.add("/lively", f"{_REPORT}<script>onresize = () => 0</script>")
+        site.add("/booking", _BOOKING_FORM)
+        site.add("/booked", _confirm_booking)
         style = "body { font-family: sans-serif } td { border: 1px solid #ccc; padding: 4px }"
         site.add("/report.css", Reply(style, content_type="text/css"))
         site.add("/report.js", Reply("document.querySelector('h1').append(' checked')", content_type="text/javascript"))
