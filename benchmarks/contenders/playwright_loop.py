@@ -59,4 +59,5 @@ async def main(mode: str, executable: str, sandboxed: str) -> None:
             print(json.dumps(batch._asdict()), flush=True)
 
 
-asyncio.run(main(*sys.argv[1:]))
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

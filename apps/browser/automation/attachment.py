@@ -43,6 +43,7 @@ class PlaywrightAttachment:
         self._browser_session: CDPSession | None = None
         self._windows: dict[Page, Window] = {}
         self._changes = self._known_changes = 0
+        self._catching_up = asyncio.Lock()
 
     async def attach(self, tabs: Tabs, proxy_url: str, folder: Path, options: ClientOptions) -> None:
         """Connect. Playwright looks for downloads in `folder`, and writes its trace there."""
@@ -97,9 +98,10 @@ class PlaywrightAttachment:
 
     async def catch_up(self) -> None:
         """Wait until Playwright knows of each navigation and closed page that the worker has seen."""
-        if (changes := self._changes) > self._known_changes:
-            await self.round_trip()
-            self._known_changes = max(self._known_changes, changes)
+        async with self._catching_up:
+            if (changes := self._changes) > self._known_changes:
+                await self.round_trip()
+                self._known_changes = changes
 
     async def round_trip(self) -> None:
         """Wait for a response that reaches Playwright after all the events that the browser has sent so far."""

@@ -77,7 +77,7 @@ class AttachedExecutor(CaptureExecutor):
         return replace(failure, step=self.step_number, message=f"Step {self.step_number} ({name}): {failure.message}")
 
     async def _wait_for_first_page(self) -> None:
-        await self.tab.settle()
+        await self._settle(self.tab)
         if self._check_page and (self._spec.bundle or self._work.url):
             await self._check_page(None)
 
@@ -122,11 +122,15 @@ class AttachedExecutor(CaptureExecutor):
         self._awaited, self._target = "the page", None
         tab = self.tab
         try:
-            await tab.settle()
+            await self._settle(tab)
         except (BrowserError, JobFailed):
             if not tab.page.is_closed:
                 raise
-            await self.tab.settle()
+            await self._settle(self.tab)
+
+    async def _settle(self, tab: Tab) -> None:
+        """Wait for the page before the next step."""
+        await tab.settle()
 
     async def _capture(self, output: Output) -> None:
         if isinstance(output, Screenshot) and output.selector:

@@ -1,15 +1,18 @@
 """Runs a job's `steps`. It also serves a capture without steps that needs a selector."""
 
+import asyncio
+import contextlib
 from functools import partial
 
 from playwright.async_api import Frame, Locator
 
 from apps.browser import failures
 from apps.browser.automation import locators
-from apps.browser.automation.errors import suppress_if
+from apps.browser.automation.errors import suppress_if, suppress_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.page import conditions, evaluation, scrolling
+from apps.browser.page.tab import Tab
 from apps.browser.steps import downloads, element_conditions
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps
@@ -23,6 +26,8 @@ _NEED_ELEMENT = (steps.Click, steps.Fill, steps.Select, steps.Press, steps.Hover
 
 class StepsExecutor(AttachedExecutor):
     _expectation: element_conditions.Expectation | None = None
+    _is_element_present: asyncio.Task[bool] | None = None
+    """Whether the next step's selector matched while the page settled."""
 
     async def build_timeout_failure(self, code: str, summary: str) -> Failure:
         if self._expectation and not self.tab.failure():
@@ -41,9 +46,26 @@ class StepsExecutor(AttachedExecutor):
             frame = await self._find_frame(step)
             if selector := getattr(step, "selector", None):
                 self._awaited, self._target = f"`{selector}`", frame.locator(selector)
-                if isinstance(step, _NEED_ELEMENT) or (isinstance(step, steps.Extract) and not step.all):
+                if isinstance(step, _NEED_ELEMENT) and not (
+                    self._is_element_present and await self._is_element_present
+                ):
                     await locators.wait_for(self._target)
             await self._dispatch(step, frame, self._target or frame.locator(":root"))
+
+    async def _settle(self, tab: Tab) -> None:
+        """Meanwhile look for the next step's element. Playwright's first query in a document takes about 20 ms."""
+        self._is_element_present = None
+        await tab.wait_for_load()
+        for step in self._work.steps[self.step_number or 0 :][:1]:
+            if (selector := getattr(step, "selector", None)) and not getattr(step, "frame", None):
+                self._is_element_present = asyncio.create_task(self._is_present(selector))
+        await tab.settle()
+
+    async def _is_present(self, selector: str) -> bool:
+        with contextlib.suppress(Exception):  # the step itself reports a bad selector, a closed page or a dead driver
+            await self._playwright.catch_up()
+            return bool(await self.window.page.locator(selector).count())
+        return False
 
     async def _dispatch(self, step: Step, frame: Frame, target: Locator) -> None:
         default_name = f"step-{self.step_number}"
@@ -77,9 +99,7 @@ class StepsExecutor(AttachedExecutor):
                 self._awaited = "the script to finish"
                 await evaluation.evaluate(frame, step, self._builder)
             case steps.Extract():
-                await evaluation.extract(
-                    target.evaluate_all if step.all else target.first.evaluate, step, self._builder
-                )
+                await self._extract(step, target)
             case steps.ScreenshotStep():
                 await self._screenshot_in(frame, step, step.name or default_name)
             case steps.PdfStep():
@@ -101,6 +121,14 @@ class StepsExecutor(AttachedExecutor):
                 raise failures.job_failed("step_failed", f"`{selector}` is not a frame.")
             frame, self._target = inner, None
         return frame
+
+    async def _extract(self, step: steps.Extract, target: Locator) -> None:
+        while True:
+            # Like Playwright's own wait for an element, this continues in the document that replaces the current one.
+            with contextlib.nullcontext() if step.all else suppress_matching(conditions.NAVIGATION_ERROR):
+                if await evaluation.extract(target.evaluate_all, step, self._builder):
+                    return
+            await locators.wait_for(target)
 
     async def _click(self, step: steps.Click, target: Locator) -> None:
         options = step.model_dump(include={"button", "click_count", "modifiers", "position", "force"})

@@ -63,9 +63,10 @@ _READ = """(element, property, attribute) => {
   if (property === "html") return element.innerHTML;
   return property === "value" ? element.value : (element.innerText ?? element.textContent).trim();
 }"""
-_EXTRACT = f"""(found, [property, attribute, room]) => {{
+_EXTRACT = f"""(found, [property, attribute, all, room]) => {{
+  if (!all && !found.length) return null;
   const read = element => ({_READ})(element, property, attribute);
-  return ({_PACK})(found instanceof Element ? read(found) : found.map(read), room, 2);
+  return ({_PACK})(all ? found.map(read) : read(found[0]), room, 2);
 }}"""
 
 
@@ -89,10 +90,11 @@ async def is_truthy(frame: ScriptableFrame, script: str) -> bool:
     return bool(await frame.evaluate(_IS_TRUTHY, script))
 
 
-async def extract(read: Callable[[str, Any], Awaitable[Any]], step: Extract, builder: OutcomeBuilder) -> None:
-    """`read` evaluates a function on the step's element, or on the list of all its elements."""
-    packed = await read(_EXTRACT, [step.property, step.attribute, builder.result_bytes_left])
-    builder.add_value(step.as_, _unpack(packed, builder))
+async def extract(evaluate_all: Callable[[str, Any], Awaitable[Any]], step: Extract, builder: OutcomeBuilder) -> bool:
+    """`evaluate_all` calls a function with the step's elements. Return false if the step needs one and has none."""
+    if packed := await evaluate_all(_EXTRACT, [step.property, step.attribute, step.all, builder.result_bytes_left]):
+        builder.add_value(step.as_, _unpack(packed, builder))
+    return bool(packed)
 
 
 def _unpack(packed: dict[str, str], builder: OutcomeBuilder) -> Any:

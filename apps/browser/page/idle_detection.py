@@ -7,6 +7,7 @@ so anything that might register a callback counts as one.
 import asyncio
 import re
 
+from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.network import Request
 
 MAX_DOCUMENT_BYTES = 200_000
@@ -31,7 +32,7 @@ _CALLBACK = re.compile(
 
 
 class PageSources:
-    """The first document of a context and its scripts, while they are few and small enough to read."""
+    """The latest document that a page has requested and its scripts, while they are few and small enough to read."""
 
     def __init__(self) -> None:
         self.are_readable = True
@@ -51,6 +52,10 @@ class PageSources:
             self._scripts.append(request)
             is_small = len(length) < 10 and length.isdecimal() and int(length) <= _MAX_SCRIPT_BYTES
             self.are_readable = is_small and len(self._scripts) <= _MAX_SCRIPTS
+
+    def are_of(self, frame: Frame) -> bool:
+        """Return false if the request gave the frame no document, as a download does."""
+        return self._document is not None and self._document.loader_id == frame.loader_id
 
     async def have_no_callbacks(self, within_s: float) -> bool:
         """Return true if no source can register a callback. The timeout is for a worker's script, which may hang."""

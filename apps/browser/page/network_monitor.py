@@ -151,6 +151,8 @@ class NetworkMonitor:
     def _on_request(self, request: Request) -> None:
         self._pending[request] = None
         self.activity += request.resource_type in RENDERED_TYPES
+        if request.is_main_document:
+            self.sources = PageSources()
         self.sources.record_request(request.resource_type)
 
     def _on_response(self, request: Request) -> None:

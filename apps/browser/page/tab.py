@@ -171,6 +171,9 @@ class Tab:
         sources, left_s = self.monitor.sources, self._loaded_at + REDIRECT_WAIT_MS / 1000 - time.monotonic()
         if left_s < _MIN_IDLE_CHECK_S or not (self._is_small and sources.are_readable):
             return None
+        # Another window or a service worker could navigate this page.
+        if len(self.context.targets) > 1 or not sources.are_of(self.page.main_frame):
+            return None
         state, is_harmless = await asyncio.gather(
             self.call(idle_detection.GET_STATE_IF_IDLE), sources.have_no_callbacks(left_s)
         )

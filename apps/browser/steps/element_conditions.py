@@ -12,6 +12,7 @@ from apps.egress.url_parsing import url_matches
 from apps.jobspec.steps import Condition, Expect
 
 _QUOTED_CHARACTERS = 20_000
+_GET_TEXTS = "elements => elements.map(element => element.innerText ?? element.textContent)"
 
 
 async def wait_for(frame: Frame, condition: Condition) -> None:
@@ -58,7 +59,7 @@ class Expectation:
         if state and not await _has_state(matches, state, count):
             return f"Expected {name} to be {state}, but it is not."
         if step.text:
-            texts = await (matches.filter(visible=True) if step.selector else matches).all_inner_texts()
+            texts = await (matches.filter(visible=True) if step.selector else matches).evaluate_all(_GET_TEXTS)
             if not any(_collapse_whitespace(step.text) in _collapse_whitespace(text) for text in texts):
                 shown = " ".join(texts)[:_QUOTED_CHARACTERS]
                 return f'Expected {name} to show "{step.text}", but it shows "{shown}".'

@@ -207,12 +207,12 @@ class Worker:
         if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._start_draining("context_stuck")
+        if self._may_prewarm():
+            self._context_pool.prepare_for(claim.spec)
         await reporter.report(outcome)
         del self._running[claim.lease.pk]
         self._memory.job_ended(claim)
         self._wakeup.set()
-        if self._may_prewarm():
-            self._context_pool.prepare_for(claim.spec)
 
     def _may_prewarm(self) -> bool:
         return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM

@@ -7,7 +7,8 @@ import pytest
 from apps.browser.cdp.network import Request
 from apps.browser.page import tab
 from apps.jobspec.attempt import HtmlBundle
-from tests.apps.browser.support import output, script_reply
+from tests.apps.browser.support import click, output, script_reply
+from tests.support.servers.sites import Reply
 
 GO = "location.replace('/next')"
 BOUND = "location.replace.bind(location, '/next')"
@@ -30,6 +31,19 @@ async def test_a_page_whose_scripts_cannot_run_again_is_not_waited_for(job, site
 async def test_nor_is_a_submitted_document(job, monkeypatch):
     monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
     assert b"Plain" in output(await job(bundle=HtmlBundle(b"<h1>Plain</h1>"), output="content", timeout_s=20))
+
+
+async def test_nor_is_a_page_that_a_step_leads_to(job, site, monkeypatch):
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
+    site.add("/next", "<h1>Plain</h1>")
+    assert b"Plain" in output(await job("<a href=/next>go</a>", steps=[click("a")], output="content", timeout_s=20))
+
+
+async def test_a_page_is_not_judged_by_a_request_that_gave_no_document(job, site, monkeypatch):
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3000)
+    site.pages |= {"/empty": Reply(status=204), "/next": "Arrived"}
+    page = f"<script>onload = () => {{ location = '/empty'; scheduler.postTask({BOUND}, {{delay: 1500}}) }}</script>"
+    assert b"Arrived" in output(await job(page, output="content"))
 
 
 LATE = [

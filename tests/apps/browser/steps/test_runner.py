@@ -95,6 +95,14 @@ async def test_a_failed_step_gives_its_number_its_cause_and_a_picture(job, step,
     assert [capture.name for capture in outcome.captures] == ["failure.png"]
 
 
+async def test_a_late_element_and_the_text_of_an_svg_are_read(job):
+    page = (
+        "<svg><text y=20>Sum</text></svg><script>setTimeout(() => document.body.innerHTML += '<p>Late', 400)</script>"
+    )
+    steps = [{"do": "expect", "selector": "text", "text": "Sum"}, {"do": "extract", "selector": "p", "as": "late"}]
+    assert result(await job(page, steps=steps)) == {"late": "Late"}
+
+
 async def test_a_step_that_waits_out_the_jobs_time_is_named(job):
     outcome = await job("hi", steps=[evaluate("new Promise(() => {})")], timeout_s=5)
     assert (*cause(outcome), outcome.failure.step, outcome.acted) == ("timeout", "timeout", 1, True)
