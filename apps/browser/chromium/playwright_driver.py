@@ -25,6 +25,7 @@ PING_S = 5
 CHECK_INTERVAL_S = 2
 STOP_S = 2
 
+_PID_POLL_S = 0.01
 _NODE_LAUNCHER = Path(__file__).with_name("node.sh")
 
 
@@ -53,7 +54,7 @@ class PlaywrightDriver:
             self._used_at = time.monotonic()
 
     async def get(self) -> Playwright:
-        if self._started and self.process and not self.process.status():
+        if self._has_died:
             self._request_stop()
         while self._started is None:
             if self._supervisor and not self._supervisor.done():
@@ -71,32 +72,53 @@ class PlaywrightDriver:
         if self._supervisor:
             await asyncio.wait([self._supervisor])
 
+    @property
+    def _has_died(self) -> bool:
+        return self.process is not None and not self.process.status()
+
     def _request_stop(self) -> None:
         if self._started and self._supervisor:
-            self._started = None
             self._supervisor.cancel()
+            self._mark_stopping()
+
+    def _mark_stopping(self) -> None:
+        """Fail the jobs that wait for this driver to start, and make later ones wait for the next."""
+        if self._started and not self._started.done():
+            self._started.set_result(None)
+        self._started = None
 
     async def _supervise(self, started: asyncio.Future[Playwright | None]) -> None:
         """Start the driver, and stop it once it is idle, dead or frozen."""
-        playwright = None
+        spawning = asyncio.create_task(self._spawn())
         try:
-            playwright = await self._start()
+            async with asyncio.timeout(START_S):
+                # Shielded, because Playwright leaves its process running when its start is cancelled.
+                starting = await asyncio.shield(spawning)
+                playwright = await asyncio.shield(starting)
             started.set_result(playwright)
-            missed = 0
-            while missed < 2 and (self._users or time.monotonic() < self._used_at + IDLE_S):
-                await asyncio.sleep(CHECK_INTERVAL_S)
-                missed = missed + 1 if self._users and not await ping(playwright) else 0
-            if missed:
-                logger.warning("Playwright's driver died or stopped answering. The next job starts another.")
+            await self._wait_until_idle_or_lost(playwright)
         except Exception:
             logger.exception("Playwright's driver did not start")
         finally:
-            self._started = None
-            if not started.done():
-                started.set_result(None)
-            await self._end_process(playwright)
+            self._mark_stopping()
+            with contextlib.suppress(OSError):  # `_spawn` failed before there was a process
+                await self._end_process(await spawning)
 
-    async def _start(self) -> Playwright:
+    async def _wait_until_idle_or_lost(self, playwright: Playwright) -> None:
+        missed = 0
+        while self._users or time.monotonic() < self._used_at + IDLE_S:
+            await asyncio.sleep(CHECK_INTERVAL_S)
+            # Ping again even if the job has ended, or a frozen driver would stay and fail one short job after another.
+            missed = missed + 1 if (self._users or missed) and not await ping(playwright) else 0
+            if missed == 2 or self._has_died:
+                logger.warning("Playwright's driver died or stopped answering. The next job starts another.")
+                return
+
+    async def _spawn(self) -> asyncio.Task[Playwright]:
+        """Start the process, and return the task that waits for its first response.
+
+        `process` is set before that response, so that the agent can kill a driver that freezes while it starts.
+        """
         pid_file = self._folder / "driver.pid"
         pid_file.unlink(missing_ok=True)
         variables = {
@@ -104,23 +126,26 @@ class PlaywrightDriver:
             "LOADLINE_NODE": os.environ.get("PLAYWRIGHT_NODEJS_PATH", ""),
             "LOADLINE_DRIVER_FOLDER": str(self._folder),
         }
-        try:
-            with _set_environment(variables):
-                async with asyncio.timeout(START_S):
-                    return await async_playwright().start()
-        finally:
-            with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
-                self.process = ProcessRef.of(int(pid_file.read_text()))
-                self.on_change()
+        deadline = time.monotonic() + START_S
+        with _set_environment(variables):
+            starting = asyncio.create_task(async_playwright().start())
+            while not (self.process or starting.done()) and time.monotonic() < deadline:
+                await asyncio.wait([starting], timeout=_PID_POLL_S)
+                with contextlib.suppress(OSError, ValueError, psutil.NoSuchProcess):
+                    self.process = ProcessRef.of(int(pid_file.read_text()))
+                    self.on_change()
+        return starting
 
-    async def _end_process(self, playwright: Playwright | None) -> None:
-        if playwright:
+    async def _end_process(self, starting: asyncio.Task[Playwright]) -> None:
+        if starting.done():
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(asyncio.shield(playwright.stop()), STOP_S)
+                await asyncio.wait_for(asyncio.shield(starting.result().stop()), STOP_S)
         if self.process:
             await asyncio.to_thread(processes.kill, [self.process])
             self.process = None
             self.on_change()
+        with contextlib.suppress(Exception):  # an unfinished start fails once its process is dead
+            await asyncio.wait_for(starting, STOP_S)
 
 
 async def ping(playwright: Playwright) -> bool:
