@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tests.faults.record import FINAL, Lease, Request
+from tests.faults.record import DIRECT_KINDS, FINAL, Lease, Request
 
 _GROUP_LOST = ("browser_lost", "browser_replaced", "context_failed", "worker_lost")
 """Not `lease_lapsed`: a group that was cut off for a while rightly works again."""
@@ -108,10 +108,30 @@ def lapsed_lease_wrote(record):
             yield f"{lease.job} succeeded under the fenced lease {lease.id}"
 
 
+def leases_lost_with_driver(record):
+    """Return the ids of the leases that a fault of Playwright's driver explains. Their group may continue."""
+    groups = {fault.group for fault in record.driver_faults}
+    direct_jobs = {sent.job for sent in record.sent if sent.kind in DIRECT_KINDS}
+    return [
+        lease.id
+        for lease in record.leases
+        if lease.error_code == "browser_lost" and lease.group in groups and lease.job not in direct_jobs
+    ]
+
+
+def driver_fault_failed_direct_job(record):
+    beside_a_fault = {lease_id for fault in record.driver_faults for lease_id in fault.direct_leases}
+    for lease in record.leases:
+        if lease.id in beside_a_fault and lease.error_code:
+            yield f"lease {lease.id} of a direct job ended as {lease.error_code} in group {lease.group}"
+
+
 def lost_group_took_work(record):
     """A group takes no job after it is lost, so its loss costs a job at most one attempt."""
+    with_driver = set(leases_lost_with_driver(record))
     for group, leases in _by(record.leases, "group").items():
-        lost_at = min((lease.ended for lease in leases if lease.error_code in _GROUP_LOST), default=math.inf)
+        losses = (lease for lease in leases if lease.error_code in _GROUP_LOST and lease.id not in with_driver)
+        lost_at = min((lease.ended for lease in losses), default=math.inf)
         for lease in leases:
             if lease.started > lost_at:
                 yield f"lease {lease.id} began {lease.started - lost_at:.3f} s after the loss of group {group}"
@@ -222,6 +242,7 @@ _ALWAYS = (
     log_leaks,
     leases_overlap,
     lapsed_lease_wrote,
+    driver_fault_failed_direct_job,
     lost_group_took_work,
     over_limit,
     boundary_lowered,

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from tests.faults.record import FINAL, Sent
+from tests.faults.record import DIRECT_KINDS, FINAL, Sent
 
 IDENTITIES = ["shop-1", "shop-2", "shop-3"]
 ATTEMPTS = 5
@@ -29,7 +29,16 @@ identities:
 """ + "".join(f"  - {{name: {name}, class: accounts}}\n" for name in IDENTITIES)
 
 JOBS_PER_S = 3
-_MIX = {"plain": 55, "acting": 15, "identity": 16, "instance": 4, "hurried": 4, "cancelled": 6}
+_MIX = {
+    "plain": 25,
+    "direct": 30,
+    "acting": 15,
+    "identity": 8,
+    "direct_identity": 8,
+    "instance": 4,
+    "hurried": 4,
+    "cancelled": 6,
+}
 _AGAIN_S = 0.25
 _UNANSWERED_S = 180
 
@@ -78,18 +87,24 @@ class Producer:
         _note_state(sent, self._until_answered(f"jobs/{sent.job}/cancel").raise_for_status())
 
     def _job(self, sent):
+        wait_until_done = {"do": "wait_for", "selector": "#done"}
         job = {
             "class": "shop",
             "url": self._shop.url(f"/page?key={sent.key}"),
             "viewport": {"width": 320, "height": 200},
-            "steps": [{"do": "wait_for", "selector": "#done"}],
+            "steps": [wait_until_done],
             "output": "screenshot",
             "repeatable": True,
         }
         buying = [{"do": "click", "selector": "button"}, {"do": "wait_for", "selector": "#acted"}]
+        if sent.kind in DIRECT_KINDS:
+            del job["steps"]
+            job["wait_for"] = {"script": "document.getElementById('done') !== null"}
+        as_identity = {"class": "accounts", "identity": self._random.choice(IDENTITIES)}
         particulars = {
-            "acting": {"steps": buying + job["steps"], "repeatable": False},
-            "identity": {"class": "accounts", "identity": self._random.choice(IDENTITIES)},
+            "acting": {"steps": [*buying, wait_until_done], "repeatable": False},
+            "identity": as_identity,
+            "direct_identity": as_identity,
             "instance": {"class": "payments"},
             "hurried": {"start_within_s": 2},
         }

@@ -6,6 +6,8 @@ import psycopg
 from psycopg.rows import class_row
 
 FINAL = ("succeeded", "failed", "cancelled", "expired")
+DIRECT_KINDS = ("direct", "direct_identity")
+"""The kinds of the producer's jobs that run without Playwright."""
 
 
 @dataclass
@@ -72,12 +74,22 @@ class Event:
 
 
 @dataclass
+class DriverFault:
+    """Playwright's driver was killed or frozen."""
+
+    group: int
+    direct_leases: list[int]
+    """Those of the direct jobs that were running in the group. No other fault is injected until they have ended."""
+
+
+@dataclass
 class Record:
     sent: list
     requests: list
     jobs: list
     leases: list
     events: list
+    driver_faults: list = field(default_factory=list)
 
 
 _QUERIES = {
@@ -105,14 +117,14 @@ _QUERIES = {
 }
 
 
-def read(system, sent, requests):
+def read(system, sent, requests, driver_faults=()):
     """Build the Record. The database is read last and in one snapshot, so it includes all that the other two saw."""
     known, requests = [Sent(**vars(submission)) for submission in list(sent)], list(requests)
     tables = _tables(system)
     # Except for cancellation, which the producer records before the database does.
     for copy, original in zip(known, sent, strict=False):
         copy.cancelled = original.cancelled
-    return Record(known, sorted(requests, key=lambda request: request.at), *tables)
+    return Record(known, sorted(requests, key=lambda request: request.at), *tables, list(driver_faults))
 
 
 def _tables(system):

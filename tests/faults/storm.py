@@ -83,6 +83,9 @@ class Storm:
         self._down = {}
         """For "web" or a host, when to repair it and how."""
         self._opened = set()
+        self._driver_faults = []
+        self._disturbed_at = 0
+        """The time of the latest fault or repair."""
 
     def inject(self, faults):
         for first in range(0, len(faults), _ROUND):
@@ -96,10 +99,11 @@ class Storm:
             self._come_to_rest()
 
     def record(self):
-        return record.read(self._fleet.front, self.producer.sent, self._shop.requests)
+        return record.read(self._fleet.front, self.producer.sent, self._shop.requests, self._driver_faults)
 
     def _inject_and_check(self, fault):
         where = self._wait_for(f"a victim for {fault}", lambda: self._strike(fault))
+        self._disturbed_at = time.time()
         self.done[fault.how, fault.what] += 1
         print(f"{time.strftime('%X')} fault {self.done.total()}: {fault.how} {fault.what}, {where}", flush=True)
         calm_until = time.monotonic() + fault.then_s
@@ -120,6 +124,7 @@ class Storm:
             if everything or time.monotonic() >= due:
                 del self._down[name]
                 mend()
+                self._disturbed_at = time.time()
         for name in {"web", *HOSTS} - self._down.keys():
             assert everything or self._process(name).poll() is None, f"{name} has exited by itself"
 
@@ -136,7 +141,10 @@ class Storm:
         for name in ["web"] if fault.what == "web" else fault.hosts:
             if name in self._down:
                 continue
-            if fault.what in victims.ROLES:
+            if fault.what == "driver":
+                if where := self._strike_driver(name, _SIGNALS[fault.how]):
+                    return where
+            elif fault.what in victims.ROLES:
                 if candidates := victims.find(self._fleet, name, fault.what):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         (victim := self._random.choice(candidates)).send_signal(_SIGNALS[fault.how])
@@ -147,6 +155,35 @@ class Storm:
                 self._down[name] = time.monotonic() + fault.lasts_s, mend
                 return f"{name} for {fault.lasts_s:.0f} s"
         return None
+
+    def _strike_driver(self, host, signal_number):
+        """Signal a driver that a job is using, and wait for the direct jobs beside it. Return None if there is none."""
+        now = self.record()
+        direct_jobs = {sent.job for sent in now.sent if sent.kind in record.DIRECT_KINDS}
+        ids = {sent.key: sent.job for sent in now.sent}
+        last_request_at = {ids.get(request.key): request.at for request in now.requests}
+        # A lease whose page loaded after the latest fault has no other reason to fail.
+        running = [
+            lease
+            for lease in now.leases
+            if (lease.host, lease.ended) == (host, None)
+            and self._disturbed_at < lease.started < last_request_at.get(lease.job, 0)
+        ]
+        for group in sorted({lease.group for lease in running if lease.job not in direct_jobs}):
+            direct = [lease.id for lease in running if lease.group == group and lease.job in direct_jobs]
+            if direct and (driver := victims.find_driver(self._fleet, group)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    driver.send_signal(signal_number)
+                    direct = self._live_leases(direct)  # they may have ended meanwhile, and then prove nothing
+                    self._driver_faults.append(record.DriverFault(group, direct))
+                    self._wait_for("the direct jobs to end", lambda direct=direct: not self._live_leases(direct))
+                    if direct:
+                        return f"process {driver.pid} of {host}, beside the leases {direct}"
+        return None
+
+    def _live_leases(self, ids):
+        rows = self._fleet.sql("SELECT id FROM jobs_lease WHERE id = ANY(%s) AND ended_at IS NULL", [ids])
+        return [lease_id for (lease_id,) in rows]
 
     def _take_down(self, name, fault):
         """Take web or a host down, and return the function that repairs it."""

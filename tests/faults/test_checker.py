@@ -13,7 +13,7 @@ import pytest
 
 from apps.core.system.processes import ProcessRef
 from tests.faults import invariants, leftovers
-from tests.faults.record import Event, Job, Lease, Record, Request, Sent, read
+from tests.faults.record import DriverFault, Event, Job, Lease, Record, Request, Sent, read
 from tests.faults.storm import KINDS, plan
 from tests.support.servers.sites import Reply
 from tests.support.waiting import until
@@ -72,6 +72,7 @@ def both(*damages):
     return lambda record: [damage(record) for damage in damages]
 
 
+DRIVER_FAULT = add("driver_faults", DriverFault(group=2, direct_leases=[4]))
 DAMAGES = [
     ("lost", lambda record: record.jobs.pop()),
     ("misreported", add("jobs", Job("other", "refused", "expired"))),
@@ -89,6 +90,12 @@ DAMAGES = [
     ("lapsed_lease_wrote", change("leases", 3, fenced=True)),
     ("lost_group_took_work", change("leases", 2, group=1)),
     ("lost_group_took_work", change("leases", 2, error_code="browser_lost")),
+    ("lost_group_took_work", both(DRIVER_FAULT, change("leases", 2, error_code="worker_lost"))),
+    (
+        "lost_group_took_work",
+        both(DRIVER_FAULT, change("leases", 2, error_code="browser_lost"), change("sent", 0, kind="direct_identity")),
+    ),
+    ("driver_fault_failed_direct_job", both(DRIVER_FAULT, change("leases", 3, error_code="timeout"))),
     ("over_limit", change("leases", 1, group_limit=1)),
     ("over_limit", both(change("leases", 0, released=15), change("leases", 1, released=15))),
     ("boundary_lowered", change("sent", 2, kind="instance")),
@@ -123,6 +130,12 @@ def test_a_damaged_record_breaks_its_rule(rule, damage):
 def test_a_group_may_work_again_after_a_lapsed_lease():
     record = sound()
     both(change("leases", 0, error_code="lease_lapsed"), change("leases", 2, group=1))(record)
+    assert invariants.broken(record, at_rest=True) == {}
+
+
+def test_a_group_may_work_again_after_it_has_lost_its_driver():
+    record = sound()
+    both(DRIVER_FAULT, change("leases", 2, error_code="browser_lost"))(record)
     assert invariants.broken(record, at_rest=True) == {}
 
 

@@ -161,19 +161,29 @@ def pids_of(process):
 
 
 def kill_and_wait(system, first, role):
-    """Kill the process with this role, wait until its group has closed, and return the group's folder."""
-    group, recorded = serving_group(system)
-    inner, pid = len(pids_of(first)) - 1, recorded[("worker", "driver", "browser").index(role)].pid
+    """Kill the process with this role in a group that has a driver, wait for the clean-up, and return its folder."""
+    serving_group(system)
+    response = system.api.post("jobs", json={**PAGE, "wait_for": "p", "output": "content"}, headers=WAIT)
+    group = response.raise_for_status().json()["attempts"][-1]["group"]
+
+    def pids():
+        return system.api.get(f"groups/{group}").json()["pids"]
+
+    until(lambda: "driver" in pids())
+    inner, pid = len(pids_of(first)) - 1, pids()[role]
     (victim,) = (child for child in first.children(recursive=True) if pids_of(child)[inner : inner + 1] == [pid])
     victim.kill()
-    query = "SELECT folder FROM fleet_group WHERE id = %s AND state = 'closed'"
-    return Path(until(lambda: system.sql(query, [group]), 60)[0][0])
+    if role == "driver":
+        until(lambda: "driver" not in pids())
+    query = "SELECT folder FROM fleet_group WHERE id = %s AND state = %s"
+    return Path(until(lambda: system.sql(query, [group, "active" if role == "driver" else "closed"]), 60)[0][0])
 
 
 @pytest.mark.parametrize("command", ["up", "worker"])
 def test_as_pid_1_it_collects_every_orphan(command):
     with in_a_container(command) as (front, first):
-        folders = [kill_and_wait(front, first, role) for role in ("worker", "driver", "browser")]
+        folders = [kill_and_wait(front, first, role) for role in ("worker", "browser")]
+        kill_and_wait(front, first, "driver")
         assert front.api.post("screenshot", json=PAGE).status_code == 200
 
         def zombies():

@@ -8,6 +8,7 @@ import pytest
 
 from tests.faults import invariants
 from tests.faults.producer import ATTEMPTS
+from tests.faults.record import DIRECT_KINDS
 from tests.faults.storm import fleet_in_a_storm, plan
 
 SHORT_SEED = 138
@@ -16,7 +17,7 @@ SHORT_SEED = 138
 
 def repeatable_jobs(record):
     """Return the jobs that must succeed: those that the producer neither cancelled nor gave a short deadline."""
-    keys = {sent.key for sent in record.sent if sent.kind in ("plain", "identity", "instance")}
+    keys = {sent.key for sent in record.sent if sent.kind in ("plain", "identity", "instance", *DIRECT_KINDS)}
     return [job for job in record.jobs if job.key in keys]
 
 
@@ -46,6 +47,8 @@ def figures(storm):
         "ended as": _tally(f"{job.state} {job.error_code if job.state == 'failed' else ''}" for job in accepted),
         "attempts cut short": _tally(lease.error_code for lease in record.leases if lease.error_code),
         "repeatable succeeded": f"{share_succeeded(record):.2%} of {len(repeatable_jobs(record))}",
+        "direct beside a driver": f"{sum(len(fault.direct_leases) for fault in record.driver_faults)} jobs, "
+        f"{broken['driver_fault_failed_direct_job']} cut short",
         "lost": broken["lost"] + broken["unfinished"],
         "finished twice": broken["finished_twice"],
         "overlaps on an identity": broken["leases_overlap"] + broken["identity_overlaps"],
@@ -65,6 +68,7 @@ def test_one_fault_of_each_kind_breaks_no_invariant():
         record = storm.record()
     assert set(storm.done) == set(storm.kinds)
     assert any(lease.fenced for lease in record.leases)
+    assert invariants.leases_lost_with_driver(record)
     assert given_up_early(record) == []
     assert share_succeeded(record) > 0.5  # or a fleet that fails every attempt would pass
 

@@ -9,12 +9,11 @@ from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
 from tests.faults.leftovers import refs
 
-_OF_A_GROUP = ("busy worker", "driver", "browser")
-ROLES = ("renderer", *_OF_A_GROUP, "idle worker", "queue reader")
+ROLES = ("renderer", "busy worker", "driver", "browser", "idle worker", "queue reader")
 
 
 def find(system, host, role):
-    """The processes that have the role now, and are not frozen already."""
+    """The processes that have the role now, and are not frozen already. For Playwright's, see `find_driver`."""
     with contextlib.suppress(psutil.Error, OSError):
         if role in ("idle worker", "queue reader"):
             candidates = _idle_workers(system, host)[role]
@@ -22,6 +21,16 @@ def find(system, host, role):
             candidates = [process for group in _busy_groups(system, host) for process in _of_group(group, role)]
         return [process for process in candidates if process.status() != psutil.STATUS_STOPPED]
     return []
+
+
+def find_driver(system, group_id):
+    """Return the driver of an active group, if it has one and none of the group's processes is frozen."""
+    for (recorded,) in system.sql("SELECT processes FROM fleet_group WHERE id = %s AND state = 'active'", [group_id]):
+        group = refs(recorded)
+        is_frozen = any(ref.status() == psutil.STATUS_STOPPED for ref in processes.get_process_tree(group))
+        if len(group) == 3 and all(ref.status() for ref in group) and not is_frozen:
+            return group[1].find()
+    return None
 
 
 def helpers(browser, kind):
@@ -40,7 +49,8 @@ def _busy_groups(system, host):
         [host],
     )
     groups = [refs(recorded) for (recorded,) in rows]
-    return [group for group in groups if all(_is_awake(ref) for ref in group)]
+    # The driver may be frozen: the clean-up after a worker or a browser has to kill that one too.
+    return [group for group in groups if _is_awake(group[0]) and _is_awake(group[-1])]
 
 
 def _is_awake(ref):
@@ -50,7 +60,7 @@ def _is_awake(ref):
 def _of_group(group, role):
     if role == "renderer":
         return helpers(group[-1], "renderer")
-    return filter(None, [group[_OF_A_GROUP.index(role)].find()])
+    return filter(None, [group[{"busy worker": 0, "browser": -1}[role]].find()])
 
 
 def _idle_workers(system, host):

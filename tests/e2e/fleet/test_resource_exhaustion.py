@@ -39,10 +39,10 @@ def run_job(system, **request):
     return finished(system, response.json()["id"])
 
 
-def processes_of(system):
-    """The worker and the driver of the group that holds the latest lease."""
-    query = "SELECT processes FROM fleet_group WHERE id = (SELECT group_id FROM jobs_lease ORDER BY id DESC LIMIT 1)"
-    return [psutil.Process(pid) for pid, _ in system.sql(query)[0][0][:2]]
+def process_of(system, role):
+    """The process with this role in the group that holds the latest lease."""
+    ((group,),) = system.sql("SELECT group_id FROM jobs_lease ORDER BY id DESC LIMIT 1")
+    return psutil.Process(until(lambda: system.api.get(f"groups/{group}").json()["pids"].get(role)))
 
 
 def attempt_errors(system, job):
@@ -53,7 +53,7 @@ def attempt_errors(system, job):
 def exhausting_once(system, site, path, page):
     def answer(_):
         if len(site.visits_to(path)) == 1:
-            leave_descriptors(processes_of(system)[0].pid, 1)
+            leave_descriptors(process_of(system, "worker").pid, 1)
         return page
 
     return site.add(path, answer)
@@ -86,14 +86,16 @@ def test_a_job_that_has_acted_is_not_repeated(system, site, other_site):
 
 def test_large_jobs_leave_the_worker_and_its_driver_small(system, site):
     system.cli("allow", site.address)
-    run_job(system, url=site.add("/", "<p>Here"), output="screenshot")
-    worker, driver = processes_of(system)
+    with_playwright = {"steps": [{"do": "evaluate", "script": "1", "as": "one"}]}
+    run_job(system, url=site.add("/", "<p>Here"), output="screenshot", **with_playwright)
+    worker, driver = process_of(system, "worker"), process_of(system, "driver")
     before = worker.memory_info().rss + driver.memory_info().rss
 
-    jobs = [
-        run_job(system, url=site.add("/tall", noise_page(40_000)), output={"type": "screenshot", "full_page": True}),
-        run_job(system, html=f"<p>Here<!-- {os.urandom(15 * MB).hex()} -->", output="screenshot"),
+    requests = [
+        {"url": site.add("/tall", noise_page(40_000)), "output": {"type": "screenshot", "full_page": True}},
+        {"html": f"<p>Here<!-- {os.urandom(15 * MB).hex()} -->", "output": "screenshot"},
     ]
+    jobs = [run_job(system, **request, **with_playwright) for request in requests]
 
     assert [job["state"] for job in jobs] == ["succeeded", "succeeded"]
     until(lambda: worker.memory_info().rss + driver.memory_info().rss < before + 100 * MB, PATIENCE_S)
@@ -108,7 +110,7 @@ def test_a_large_download_is_stored_whole(system, site):
 
     stored = system.api.get(f"jobs/{job['id']}/artifacts/data.bin").content
     assert hashlib.sha256(stored).digest() == hashlib.sha256(data).digest()
-    assert not [file for file in processes_of(system)[0].open_files() if "downloads" in file.path]
+    assert not [file for file in process_of(system, "worker").open_files() if "downloads" in file.path]
 
 
 def test_a_host_near_its_pids_max_starts_nothing_and_says_why():

@@ -16,6 +16,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.acceptance
 
 WAIT = {"Prefer": "wait=110"}
+WITH_STEPS = {"steps": [{"do": "extract", "selector": "h1", "as": "heading"}]}
 
 
 @pytest.fixture(scope="module")
@@ -40,16 +41,21 @@ class Caught:
         self.id = self.api.post("jobs", json={"url": url, "timeout_s": 100, **fields}).json()["id"]
         until(lambda: site.visits_to(f"/{name}"), 60)
         self.group = self.api.get(f"jobs/{self.id}").json()["attempts"][0]["group"]
-        self.pids = self.api.get(f"groups/{self.group}").json()["pids"]
+        if "steps" in fields:  # the worker records its driver with its next heartbeat
+            until(lambda: "driver" in self.read_group()["pids"])
+        self.pids = self.read_group()["pids"]
         self.processes = processes.get_process_tree([ProcessRef.of(self.pids["worker"])])
         ((self.folder,),) = system.sql("SELECT folder FROM fleet_group WHERE id = %s", [self.group])
+
+    def read_group(self):
+        return self.api.get(f"groups/{self.group}").json()
 
     def ended(self):
         self.release.set()
         return self.api.get(f"jobs/{self.id}", headers=WAIT).json()
 
     def assert_its_group_is_gone(self):
-        until(lambda: self.api.get(f"groups/{self.group}").json()["state"] == "closed", 60)
+        until(lambda: self.read_group()["state"] == "closed", 60)
         assert processes.wait_for_exit(self.processes, 10)
         assert not Path(self.folder).exists()
         assert self.api.get("leases?live=true").json()["results"] == []
@@ -59,7 +65,6 @@ class Caught:
     ("victim", "number"),
     [
         ("browser", signal.SIGKILL),
-        ("driver", signal.SIGKILL),
         ("worker", signal.SIGKILL),
         ("worker", signal.SIGSTOP),
     ],
@@ -72,6 +77,38 @@ def test_a_job_runs_again_in_a_new_group_when_its_own_is_lost(system, site, vict
     assert (ended["state"], first["error_kind"]) == ("succeeded", "infrastructure")
     assert second["group"] != first["group"]
     job.assert_its_group_is_gone()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_driver_costs_only_the_job_that_uses_it_an_attempt(system, site, number):
+    with_steps = Caught(system, site, f"steps-{number}", **WITH_STEPS)
+    direct = Caught(system, site, f"direct-{number}", output="screenshot")
+    assert direct.group == with_steps.group
+    driver = ProcessRef.of(with_steps.pids["driver"])
+
+    driver.kill(number)
+    until(lambda: len(site.visits_to(f"/steps-{number}")) == 2, 60)
+
+    beside, retried = direct.ended(), with_steps.ended()
+    assert (beside["state"], len(beside["attempts"])) == ("succeeded", 1)
+    first, _ = retried["attempts"]
+    assert (first["error_kind"], first["error_code"]) == ("infrastructure", "browser_lost")
+    assert (retried["state"], retried["result"]) == ("succeeded", {"heading": "Done"})
+    assert driver.status() is None
+    until(lambda: direct.read_group()["pids"].get("driver") != driver.pid)
+    group = direct.read_group()
+    assert (group["state"], group["pids"]["browser"]) == ("active", direct.pids["browser"])
+
+
+def test_a_killed_workers_frozen_driver_is_killed_with_its_group(system, site):
+    job = Caught(system, site, "orphan", **WITH_STEPS)
+    driver = ProcessRef.of(job.pids["driver"])
+    driver.kill(signal.SIGSTOP)
+    until(lambda: driver.status() == psutil.STATUS_STOPPED)
+    psutil.Process(job.pids["worker"]).kill()
+    assert job.ended()["state"] == "succeeded"
+    job.assert_its_group_is_gone()
+    assert driver.status() is None
 
 
 def test_a_job_that_may_have_acted_is_not_repeated(system, site):
