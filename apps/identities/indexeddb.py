@@ -127,7 +127,9 @@ def _decode(value: Any, seen: list[Any]) -> Any:
             return fields
         case {"o": [*pairs]}:
             return _decode(["o", *(part for pair in pairs for part in (pair["k"], pair.get("v")))], seen)
-        case ["m" | "s", *items] | {"m": [*items]} | {"s": [*items]}:
+        case {"m": [*pairs]}:
+            _decode(["m", *(part for pair in pairs for part in (pair["k"], pair.get("v")))], seen)
+        case ["m" | "s", *items] | {"s": [*items]}:
             seen.append(None)
             for item in items:
                 _decode(item, seen)

@@ -150,6 +150,7 @@ INDEX = {"name": "i", "keyPath": "a", "unique": True, "multiEntry": False}
         ([database(records=[{"key": ["s3cret"]}, {"keyEncoded": ["a", "s3cret"]}])], "same key"),
         ([database(indexes=[INDEX], records=[{"key": key, "value": {"a": 0}} for key in (0, 1)])], "unique index"),
         ([database(records=[{"key": 1, "valueEncoded": {"bi": "s3cret"}}])], "valueEncoded"),
+        ([database(records=[{"key": 1, "valueEncoded": {"m": [{"k": {"bi": "s3cret"}, "v": 1}]}}])], "valueEncoded"),
         ([database(records=[{"key": 1, "valueEncoded": {"ta": {"k": "i32", "b": "AA=="}}}])], "valueEncoded"),
     ],
 )
@@ -166,6 +167,14 @@ def test_an_older_playwrights_encoding_is_read():
         read({"origins": [{"origin": "https://a.test", "indexedDB": databases}]}).state["origins"][0]["indexedDB"]
         == databases
     )
+
+
+def test_a_map_in_the_older_encoding_may_hold_objects():
+    entries = [{"k": "a", "v": {"o": [{"k": "b", "v": 1}], "id": 3}}, {"k": {"ref": 3}, "v": {"v": "null"}}]
+    value = {"o": [{"k": "map", "v": {"m": entries, "id": 2}}, {"k": "id", "v": 1}], "id": 1}
+    databases = [database(keyPath="id", records=[{"valueEncoded": value}])]
+    session = read({"origins": [{"origin": "https://a.test", "indexedDB": databases}]})
+    assert session.state["origins"][0]["indexedDB"] == databases
 
 
 def test_storage_past_the_quota_is_refused_and_files_are_dropped():
