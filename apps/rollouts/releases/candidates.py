@@ -19,7 +19,7 @@ from apps.policies.models import ClassRelease, Release, ReleaseState
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.releases import active_release
 from apps.rollouts.releases.active_release import ClassRegion
-from apps.runner.agent import inventory
+from apps.runner.agent import browser_check, inventory
 
 REMINDER_INTERVAL = timedelta(days=1)
 
@@ -37,6 +37,7 @@ def add(actor: User, name: str, browser: str, launch_options: Sequence[str] = ()
     if not Release.objects.exists():
         raise Conflict("There is no active release to be a candidate beside. Start a host first.")
     build = browser_builds.store_build(browser_builds.resolve_browser(browser, "BROWSER_PATH"))
+    browser_check.require_supported(build, launch_options)
     defaults = {"digest": build.digest, "version": build.version, "options": launch_options}
     defaults |= {"os_image": inventory.get_os_image(), "state": ReleaseState.CANDIDATE}
     with transaction.atomic():

@@ -17,6 +17,7 @@ from apps.fleet.models import Host
 from apps.machine import browser_builds
 from apps.policies import releases
 from apps.policies.models import Release
+from apps.runner.agent import browser_check
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,10 @@ class Inventory:
         before, self._seen = self._seen, browser_builds.get_install_signature()
         # Wait for two equal signatures, since a package manager replaces a browser's files one by one.
         if before == self._seen != self._registered:
-            if build := copy_installed_browser():
+            build = copy_installed_browser()
+            if build and (problem := browser_check.find_reason_not_to_register(build)):
+                logger.error("The installed browser is not a candidate. %s", problem)
+            elif build:
                 release = releases.register(build.version, build.digest, get_os_image())
                 logger.warning("The installed browser is now the release %s, which is %s.", release, release.state)
             self._registered = self._seen

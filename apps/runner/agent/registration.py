@@ -10,6 +10,7 @@ import psutil
 from django.conf import settings
 from django.db import transaction
 
+from apps.core.errors import Unavailable
 from apps.core.startup_retry import retry_until_available
 from apps.core.storage import marker as storage_marker
 from apps.core.system.processes import ProcessRef
@@ -21,7 +22,7 @@ from apps.machine import browser_builds, sandbox
 from apps.machine.resources import read_resources
 from apps.policies import releases
 from apps.policies.models import Release, ReleaseState
-from apps.runner.agent import inventory, reconciliation
+from apps.runner.agent import browser_check, inventory, reconciliation
 from apps.runner.djangoq import cluster
 from apps.runner.djangoq.broker import NotifyBroker
 
@@ -31,15 +32,28 @@ logger = logging.getLogger(__name__)
 def register_host(options: HostOptions) -> Host:
     sandbox.SandboxMode.from_environment()  # a wrong value stops the worker here, and not at each launch
     retry_until_available(lambda: _verify_keys_and_storage(options.name))
-    build = inventory.copy_installed_browser()
-    if build is None and not retry_until_available(inventory.get_runnable_releases):
-        # There is no browser at all. This raises an error that says why.
-        build = browser_builds.store_build(browser_builds.find_browser())
+    build = _get_build_to_register()
     machine = _get_machine_id()
     host, previous = retry_until_available(lambda: _register_with_retry(options, machine))
     if previous and previous.machine != machine:
         previous = None  # its process ids mean nothing here
     return retry_until_available(lambda: _prepare_host(host, previous, build))
+
+
+def _get_build_to_register() -> browser_builds.Build | None:
+    """Return the installed browser's build, or None if the host must run on the copies that it already has."""
+    build = inventory.copy_installed_browser()
+    problem = retry_until_available(lambda: browser_check.find_reason_not_to_register(build)) if build else None
+    if build and not problem:
+        return build
+    if retry_until_available(inventory.get_runnable_releases):
+        if problem:
+            logger.error("The installed browser is not a candidate. %s", problem)
+        return None
+    if problem:
+        raise Unavailable(f"{problem} This machine has no other browser.")
+    # There is no browser at all. This raises an error that says why.
+    return browser_builds.store_build(browser_builds.find_browser())
 
 
 def _verify_keys_and_storage(name: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandParser
 
+from apps.browser.chromium import required_methods
 from apps.browser.chromium.launch import LAUNCH_S, Chromium, LaunchFailed
 from apps.browser.failures import BrowserError
 from apps.core.errors import Refusal
@@ -26,6 +27,15 @@ from controlplane.config.data_folder import DataFolder
 _MIN_MEMORY = 1024 * MB
 _ADVISED_MEMORY = 2048 * MB
 _ADVISED_PIDS = 1024
+_BROWSER_ERRORS = (
+    Refusal,
+    required_methods.ProbeFailed,
+    sandbox.SandboxRequired,
+    LaunchFailed,
+    BrowserError,
+    TimeoutError,
+)
+_BROWSER_FIX = "Set LOADLINE_BROWSER to a working Chrome or Chromium, or unset it and `loadline up` installs one."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,15 +83,18 @@ def _check_browser() -> Iterator[Check]:
         return
     try:
         path = browser_builds.find_browser()
-        chromium = asyncio.run(_launch_and_screenshot(browser_builds.store_build(path).path))
-    except (Refusal, LaunchFailed, BrowserError, TimeoutError) as error:
-        if isinstance(required := error.__cause__, sandbox.SandboxRequired):
+        build = browser_builds.store_build(path)
+        if missing := asyncio.run(required_methods.find_missing(build.path)):
+            yield Check("browser", "failed", required_methods.describe_missing(build.version, missing), _BROWSER_FIX)
+            return
+        chromium = asyncio.run(_launch_and_screenshot(build.path))
+    except _BROWSER_ERRORS as error:
+        if isinstance(required := error.__cause__ or error, sandbox.SandboxRequired):
             found = f"LOADLINE_SANDBOX is required, so no browser runs. {required.problem.cause}"
             yield Check("sandbox", "failed", found, required.problem.fix)
             return
         found = str(error).partition("\n")[0] or "It started, and drew no page."
-        fix = "Set LOADLINE_BROWSER to a working Chrome or Chromium, or unset it and `loadline up` installs one."
-        yield Check("browser", "failed", found, fix)
+        yield Check("browser", "failed", found, _BROWSER_FIX)
         return
     if browser_builds.can_copy(path):
         yield Check("browser", "ok", f"{chromium.browser.version} at {path}")

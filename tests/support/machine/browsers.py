@@ -1,6 +1,8 @@
 """The two builds of Chromium, which read different switches: the headless shell and the full browser."""
 
+import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from apps.machine import browser_builds
+from tests.support.machine import pipe_filter
 from tests.support.machine.packages import debian_program, find_or_install
 
 BUILDS = {"shell": "chromium-headless-shell", "full": "chromium"}
@@ -55,3 +58,20 @@ def public_folder():
     with tempfile.TemporaryDirectory(prefix="ll-test-") as name:
         Path(name).chmod(0o755)
         yield Path(name)
+
+
+@contextmanager
+def lacking(executable, *names):
+    """Yield a wrapper script for the browser, which then seems to lack these CDP methods and events."""
+    with public_folder() as folder:
+        # The browser's own user may be unable to read the checkout or its virtual environment.
+        python = shutil.which("python3", path=os.defpath) or sys.executable
+        command = [python, shutil.copy(pipe_filter.__file__, folder), ",".join(names), str(executable)]
+        wrapper = folder / "browser"
+        wrapper.write_text(
+            f'#!/bin/sh\n[ "$1" = --version ] && exec {shlex.quote(str(executable))} --version\n'
+            f'exec {shlex.join(command)} "$@"\n'
+        )
+        for path in folder.iterdir():
+            path.chmod(0o755)
+        yield wrapper

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.apps.machine.test_browser_builds import script
-from tests.support.machine import cgroups, namespaces
+from tests.support.machine import browsers, cgroups, namespaces
 from tests.support.system import LOADLINE, PATIENCE_S
 
 
@@ -40,6 +40,14 @@ def test_each_fault_is_named_with_its_fix(tmp_path):
     assert "for Japanese, emoji, so" in failed["fonts"]["found"]
     assert failed["fonts"]["fix"].endswith("fonts-noto-cjk fonts-noto-color-emoji")
     assert all(check["fix"] for check in failed.values())
+
+
+def test_missing_cdp_methods_are_named(tmp_path, chromium_path):
+    with browsers.lacking(chromium_path, "Page.printToPDF", "Target.setAutoAttach") as wrapper:
+        done = doctor("--json", LOADLINE_BROWSER=str(wrapper), LOADLINE_DATA=str(tmp_path))
+    (check,) = (check for check in json.loads(done.stdout)["checks"] if check["name"] == "browser")
+    assert (done.returncode, check["state"]) == (1, "failed")
+    assert check["found"].endswith("Loadline needs: Page.printToPDF, Target.setAutoAttach.")
 
 
 @pytest.mark.skipif(not namespaces.available(), reason="needs a user namespace")

@@ -1,9 +1,11 @@
 """Which releases a host has when its browser, its OS or its image changes."""
 
 import shutil
+from unittest.mock import AsyncMock
 
 import pytest
 
+from apps.browser.chromium import required_methods
 from apps.core.errors import Conflict, EvidenceStale, Forbidden, Invalid
 from apps.core.system import executable_copies
 from apps.fleet import hosts, limits_in_force
@@ -37,6 +39,7 @@ def install(tmp_path, monkeypatch):
 
     # A script could print its own version, but scripts are never copied.
     monkeypatch.setattr(browser_builds, "_read_version", lambda path: path.read_text().split()[1])
+    monkeypatch.setattr(required_methods, "find_missing", AsyncMock(return_value=[]))
     return install
 
 

@@ -1,9 +1,11 @@
 """Pruning unused browser builds."""
 
 import json
+from unittest.mock import AsyncMock
 
 import pytest
 
+from apps.browser.chromium import required_methods
 from apps.core.errors import ConfirmationRequired, Forbidden
 from apps.core.system import executable_copies
 from apps.fleet.models import Group, GroupState
@@ -23,6 +25,7 @@ def kept(admin, host, tmp_path, monkeypatch):
     """Return a function that adds a release with its own folder, away from the machine's real builds."""
     monkeypatch.setattr(executable_copies, "get_root", lambda: tmp_path / "programs")
     monkeypatch.setattr(browser_builds, "_read_version", lambda path: path.read_text())
+    monkeypatch.setattr(required_methods, "find_missing", AsyncMock(return_value=[]))
 
     def add(name, version, *options):
         (folder := tmp_path / version).mkdir(exist_ok=True)
