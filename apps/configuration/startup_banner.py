@@ -27,7 +27,8 @@ def _get_admin() -> User:
 def run_sample_job() -> bytes:
     """Submit the bundled sample page as an ordinary job, and return its PNG."""
     backlog = Job.objects.queued().exists()
-    job = admission.submit(_get_admin(), Upload(BUNDLED_JOB))
+    # Without its selector, which would start Playwright. The page is complete at its load event.
+    job = admission.submit(_get_admin(), Upload(BUNDLED_JOB | {"wait_for": None}))
     if not waiters.wait_for_end(job, _TIMEOUT_WITH_BACKLOG_S if backlog else _TIMEOUT_S):
         job_transitions.cancel(_get_admin(), job)
         raise Unavailable("Other jobs are ahead of it." if backlog else f"The job {job} did not end in time.")

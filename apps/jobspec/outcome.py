@@ -56,6 +56,8 @@ class AttemptOutcome:
     logged_in: bool = False
     """The class's login steps were run, and the site accepted them."""
     login_failed: bool = False
+    playwright_lost: bool = False
+    """It failed as `browser_lost` because of Playwright's driver, while the browser itself still responds."""
     left_running: bool = False
     """The class's function, or one of its threads, has outlived the job."""
     session_uncertain: bool = False

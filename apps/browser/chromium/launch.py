@@ -130,8 +130,6 @@ class Chromium:
         try:
             return await Browser.connect(child.connection.root, self.folder / "downloads")
         except BrowserError as error:
-            output = await child.read_last_output()
+            launch_error = await child.build_launch_error(error)
             await child.kill()
-            last_lines = list(dict.fromkeys(filter(None, output.splitlines())))[-3:]
-            fallback = f"{error.refused_method}: {error}" if error.refused_method else "It exited without a message."
-            raise sandbox.LaunchError(" ".join(last_lines)[:600] or fallback, output) from error
+            raise launch_error from error

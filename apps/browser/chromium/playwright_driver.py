@@ -72,6 +72,10 @@ class PlaywrightDriver:
         if self._supervisor:
             await asyncio.wait([self._supervisor])
 
+    async def stop_unless_in_use(self) -> None:
+        if not self._users:
+            await self.stop()
+
     @property
     def _has_died(self) -> bool:
         return self.process is not None and not self.process.status()

@@ -16,8 +16,10 @@ import psutil
 
 from apps.browser.cdp.connection import CdpConnection
 from apps.browser.chromium import switches
+from apps.browser.failures import BrowserError
 from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
+from apps.machine.sandbox import LaunchError
 
 _INHERITED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "FONTCONFIG_FILE", "FONTCONFIG_PATH")
 _NICE = 5
@@ -89,10 +91,14 @@ class BrowserProcess:
         """Wait until the browser and its children have closed their stderr, which they do as they exit."""
         await asyncio.wait([self._stderr_reader])
 
-    async def read_last_output(self) -> str:
-        """Return the end of what a browser that is exiting wrote to stderr."""
+    async def build_launch_error(self, error: BrowserError) -> LaunchError:
+        """Explain why the browser failed its first commands: by the command that it refused, or else by its stderr."""
+        if error.refused_method:
+            return LaunchError(f"{error.refused_method}: {error}", "")
         await asyncio.wait([self._stderr_reader], timeout=_EXIT_S)
-        return b"".join(self._stderr).decode(errors="replace")
+        output = b"".join(self._stderr).decode(errors="replace")
+        last_lines = list(dict.fromkeys(filter(None, output.splitlines())))[-3:]
+        return LaunchError(" ".join(last_lines)[:600] or "It exited without a message.", output)
 
     async def kill(self, *others: ProcessRef) -> None:
         await asyncio.to_thread(lambda: processes.kill([*self._refs, *self._list_orphans(), *others]))

@@ -111,9 +111,7 @@ async def _start_and_probe(folder: Path, options: Sequence[str], executable: Pat
         try:
             missing = await _find_unknown_methods(browser, BROWSER_METHODS)
         except BrowserError as error:
-            output = await process.read_last_output()
-            last_lines = list(dict.fromkeys(filter(None, output.splitlines())))[-3:]
-            raise sandbox.LaunchError(" ".join(last_lines)[:600] or "It exited without a message.", output) from error
+            raise await process.build_launch_error(error) from error
         return missing if missing & _NEEDED_FOR_A_PAGE else missing | await _probe_page(browser)
     finally:
         await process.kill()

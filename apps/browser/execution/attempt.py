@@ -221,6 +221,7 @@ class _AttemptRunner:
         if may_hide_fault and (fault := self._find_unreported_host_fault()):
             failure, self._suspect_kill = fault, None
             self._outcome.login_failed = False
+        self._outcome.playwright_lost = failure == failures.PLAYWRIGHT_LOST
         return failure
 
     @property

@@ -17,7 +17,7 @@ from django.conf import settings
 from apps.browser.chromium.launch import Chromium, LaunchFailed
 from apps.browser.execution.attempt import AttemptHooks, run_attempt
 from apps.browser.execution.context_pool import ContextPool
-from apps.browser.failures import BROWSER_LOST, PLAYWRIGHT_LOST
+from apps.browser.failures import BROWSER_LOST
 from apps.browser.steps import function_marker, python_functions
 from apps.core import logs
 from apps.core.db.plan_cache import has_rows
@@ -55,6 +55,8 @@ EXIT_TIMEOUT_S = 2
 RESOURCES_CACHE_S = 0.2
 PREWARM_MIN_HEADROOM = 2
 """Contexts are opened in advance only while the host has this many times its emergency margin."""
+_BROWSER_FAILURE_CODES = (BROWSER_LOST.code, "context_failed")
+"""A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
 _REPLACED = Failure(ErrorKind.INFRASTRUCTURE, "browser_replaced", "The job's browser had to be replaced.")
 
@@ -197,7 +199,7 @@ class Worker:
         outcome = await run_attempt(chromium, claim.spec, lease, self._context_pool, hooks)
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
         # Drain before the report queues the job again, or the same browser could claim its next attempt too.
-        if outcome.failure and _is_browser_at_fault(outcome.failure):
+        if outcome.failure and outcome.failure.code in _BROWSER_FAILURE_CODES and not outcome.playwright_lost:
             self._start_draining(outcome.failure.code)
         # The limit on open files is per process, so the next attempt gets a new worker and browser.
         if outcome.failure and outcome.failure.code == host_faults.OUT_OF_SOCKETS:
@@ -207,6 +209,8 @@ class Worker:
         if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._start_draining("context_stuck")
+        if claim.lease.job.is_proof:  # it has shown that Playwright works here, and the host may never need it again
+            await chromium.driver.stop_unless_in_use()
         if self._may_prewarm():
             self._context_pool.prepare_for(claim.spec)
         await reporter.report(outcome)
@@ -310,12 +314,6 @@ class Worker:
         if state in (GroupState.CLOSING, GroupState.CLOSED):
             self._stop_jobs(_STOPPING)
         await self._database(attempt_finish.release_slots, self._group, {*self._running, *self._unclosed})
-
-
-def _is_browser_at_fault(failure: Failure) -> bool:
-    """A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
-    is_driver_only = failure.message.endswith(PLAYWRIGHT_LOST.message)  # the next job starts another driver
-    return failure.code in (BROWSER_LOST.code, "context_failed") and not is_driver_only
 
 
 def _get_headroom() -> float:

@@ -178,7 +178,7 @@ async def test_a_driver_that_is_lost_in_mid_job_fails_only_the_jobs_that_use_it(
         lost = await with_steps
         await eventually(lambda: not driver.status())
     assert cause(lost) == LOST
-    assert lost.failure.message.endswith(PLAYWRIGHT_LOST.message)  # by which the worker knows to keep its browser
+    assert lost.playwright_lost  # by which the worker knows to keep its browser
 
     assert result(await job("hi", steps=STEPS)) == {"value": 1}
     release.set()
