@@ -6,7 +6,6 @@ the targets of the client's context, and the worker holds each new one until the
 """
 
 import asyncio
-import json
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +14,7 @@ from typing import Any, Self
 from apps.browser.cdp.connection import CdpSession, Message, Params, build_error, encode_message
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.download import Download
+from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import TOP_LEVEL_TYPES, Target
 from apps.browser.failures import BrowserError
 from apps.browser.relay import allowed_methods, command_checks, page_emulation
@@ -112,7 +112,7 @@ class RelayClient:
 
     def handle_command(self, text: str | bytes) -> None:
         """Run a command. A client that sends something else, or too many at once, is disconnected."""
-        command = _parse_command(text)
+        command = command_checks.parse_command(text)
         if command is None or self._pending >= MAX_PENDING_COMMANDS:
             self.close()
             return
@@ -144,7 +144,7 @@ class RelayClient:
     def _run_in_target(self, sender: _ClientSession, method: str, params: Params, respond: Respond) -> None:
         target = self.context.targets.get(sender.target_id or "")
         if method in page_emulation.METHODS and target and target.page and target.type == "page":
-            self._respond_later(page_emulation.run(self.context, target.page, method, params), respond)
+            self._respond_later(self._emulate(target.page, method, params), respond)
         elif method == "Emulation.setEmulatedMedia":  # a frame has its page's
             respond(_EMPTY_RESULT)
         elif self._options.snapshot_timeout_s and method == "Runtime.evaluate" and params.get("returnByValue"):
@@ -155,6 +155,20 @@ class RelayClient:
             sender.session.post(method, params, respond)
             if method == "Runtime.runIfWaitingForDebugger":
                 _release(sender)
+
+    async def _emulate(self, page: Page, method: str, params: Params) -> Params:
+        media_type = page.media["media"]
+        result = await page_emulation.run(self.context, page, method, params)
+        if page.media["media"] != media_type:
+            for own in self._sessions.values():
+                if self._get_page(own) is page:
+                    page_emulation.copy_media_type(page, own.session)
+        return result
+
+    def _get_page(self, session: _ClientSession) -> Page | None:
+        """Return the page of a session with a page or a frame."""
+        target = self.context.targets.get(session.target_id or "")
+        return target.page if target and target.has_documents else None
 
     def _run_in_context(self, method: str, params: Params, respond: Respond) -> None:
         def respond_once_attached(response: Message) -> None:
@@ -260,6 +274,8 @@ class RelayClient:
         added = self._add_session(
             parent.children[event["sessionId"]], None if info["type"] == "browser" else info["targetId"]
         )
+        if (page := self._get_page(added)) and page.media["media"]:
+            page_emulation.copy_media_type(page, added.session)
         if parent is self._root and (target := self._held.pop(info["targetId"], None)):
             added.held.append(target)
             event["waitingForDebugger"] = True
@@ -299,20 +315,3 @@ async def _take_snapshot(sender: _ClientSession, params: Params, timeout_s: floa
             return result.result()
         sender.is_stalled = True
     raise BrowserError("The frame does not respond.")
-
-
-def _parse_command(text: str | bytes) -> Message | None:
-    try:
-        command = json.loads(text, parse_constant=int, parse_float=_parse_finite)
-    except (ValueError, RecursionError):
-        return None
-    match command:
-        case {"id": int(), "method": str()} if isinstance(command.get("params") or {}, dict):
-            return command if isinstance(command.get("sessionId") or "", str) else None
-    return None
-
-
-def _parse_finite(text: str) -> float:
-    if (number := float(text)) in (float("inf"), float("-inf")):
-        raise ValueError(text)
-    return number

@@ -6,7 +6,7 @@ capture after the client's work shows the page as the client left it.
 """
 
 from apps.browser.cdp import emulation
-from apps.browser.cdp.connection import Params
+from apps.browser.cdp.connection import CdpSession, Params
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.page import Page
 
@@ -33,3 +33,8 @@ async def run(context: BrowserContext, page: Page, method: str, params: Params) 
         defaults = emulation.build_metrics(context.device)
         await page.set_metrics(defaults | {name: value for name, value in chosen.items() if value})
     return {}
+
+
+def copy_media_type(page: Page, session: CdpSession) -> None:
+    """Give a client's session the page's media type. Even an unset one is applied again in each new process."""
+    session.post("Emulation.setEmulatedMedia", {"media": page.media["media"]})
