@@ -2,6 +2,7 @@
 
 import contextlib
 
+from apps.browser.cdp import emulation
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.steps import python_functions
 
@@ -13,6 +14,9 @@ class FunctionExecutor(AttachedExecutor):
             await self.tab.goto("about:blank")
             await self.tab.wait_for_load()
         await self._playwright.catch_up()
+        if emulation.get_position(self._job.tabs.context.device):
+            # Chromium's grant replaces all earlier ones, and Playwright repeats only those that it has made itself.
+            await self._playwright.context.grant_permissions(["geolocation"])
 
     async def _act(self) -> None:
         self._awaited, self.had_acted = "its function", True

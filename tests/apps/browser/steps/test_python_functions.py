@@ -2,8 +2,10 @@
 
 import pytest
 
-from apps.jobspec.attempt import JobLimits
-from tests.apps.browser.support import cause, output, result
+from apps.egress.route_rules import RouteRules
+from apps.jobspec.attempt import DeviceProfile, JobLimits
+from tests.apps.browser.support import RED, cause, output, picture, result, script_reply
+from tests.support.servers.sites import Reply
 
 
 @pytest.fixture
@@ -78,3 +80,54 @@ async def test_fan_out_keeps_the_order_and_the_limit_on_pages(call, site, at_onc
 async def test_a_sub_task_that_raises_fails_the_job(call, site):
     outcome = await call("crawl", {"urls": [site.add("/", "<p>"), "no address"], "at_once": 2})
     assert cause(outcome) == ("application", "function_failed")
+
+
+@pytest.fixture
+def call_on_two_sites(call, site):
+    """Return a function like `call`, whose job may also reach `site` under the name localhost."""
+    address = f"localhost:{site.server_port}"
+    params = {"url": site.url(), "cross_site_url": f"http://{address}/other"}
+    return lambda name, **fields: call(name, params, route=RouteRules(allow_private=(site.address, address)), **fields)
+
+
+async def test_screenshots_have_the_profiles_scale_and_the_output_follows_the_function(call_on_two_sites, site):
+    site.add("/", "<!doctype html><body style='margin:0;height:900px'><div style='width:50px;height:40px'>")
+    site.add("/other", "<style>@media print and (prefers-color-scheme: dark) { html { background: red } }</style>Text")
+    device = DeviceProfile(width=400, height=300, scale=2, color_scheme="dark")
+    outcome = await call_on_two_sites("resizes_and_emulates", device=device, output="screenshot")
+    sizes = [[800, 600], [800, 1800], [60, 40], [100, 80]]
+    assert result(outcome) == {"viewport": {"width": 400, "height": 300}, "sizes": sizes}
+    assert (picture(outcome).size, picture(outcome).getpixel((300, 150))) == ((400, 200), RED)
+
+
+async def test_the_profile_and_the_media_type_apply_to_pages_popups_frames_and_workers(call_on_two_sites, site):
+    site.add("/", f"<iframe src='http://localhost:{site.server_port}/other'></iframe>")
+    site.add("/other", "<p>")
+    site.add("/worker.js", script_reply(""))
+    device = DeviceProfile("de-DE", "Asia/Tokyo", color_scheme="dark", user_agent="Agent/1", latitude=1.5, longitude=2)
+    assert result(await call_on_two_sites("reads_the_profile", device=device, media="print")) == {
+        "seen": [["Agent/1", "de-DE", -540]] * 6,
+        "dark": [True] * 4,
+        "print": [True] * 4,
+        "latitudes": [1.5] * 3,
+    }
+
+
+async def test_routes_and_playwrights_own_requests_have_the_jobs_cookies_gate_and_block(call, site, other_site):
+    site.add("/cookie", lambda visit: visit.headers["Cookie"])
+    params = {"url": site.add("/", "<img src='/image'>"), "denied_url": other_site.url()}
+    texts = ["mocked", "A=B", "denied", "mocked", "a=b", "failed", "b", "stored"]
+    assert result(await call("routes_requests", params, block=["image"])) == {"texts": texts, "denied": True}
+    assert (other_site.connections, site.visits_to("/image")) == (0, [])
+
+
+async def test_it_downloads_uploads_prints_and_traces(call, site, folder):
+    site.add("/file", Reply("a,b", headers={"Content-Disposition": "attachment"}))
+    params = {"url": site.add("/", "<a href='/file'>File</a><input type='file'>"), "folder": str(folder)}
+    assert result(await call("moves_files", params)) == {"uploads": ["a,b", "bytes"], "is_traced": True, "pdf": "%PDF"}
+
+
+async def test_it_injects_scripts_answers_dialogs_and_has_one_context(call, site):
+    found = result(await call("scripts_the_page", {"url": site.add("/", "<p>")}))
+    assert found["values"] == [42, 5000, False, "typed", 40]
+    assert "cannot open another" in found["error"]
