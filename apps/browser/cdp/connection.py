@@ -3,11 +3,14 @@
 import asyncio
 import itertools
 import json
+import logging
 from collections.abc import Callable
 from typing import Any, cast
 
 from apps.browser.cdp.events import EventEmitter
 from apps.browser.failures import BrowserError
+
+logger = logging.getLogger(__name__)
 
 Params = dict[str, Any]
 Message = dict[str, Any]
@@ -151,7 +154,10 @@ class CdpConnection(asyncio.Protocol):
         *ends, start_of_next = data.split(b"\0")
         for end in ends:
             raw, self._incoming = b"".join((*self._incoming, end)), []
-            self._dispatch(json.loads(raw), raw)
+            try:
+                self._dispatch(json.loads(raw), raw)
+            except Exception:  # asyncio would close the pipe, which all of the browser's jobs share
+                logger.exception("A message from the browser could not be handled")
         if start_of_next:
             self._incoming.append(start_of_next)
 
