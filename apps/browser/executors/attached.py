@@ -96,6 +96,7 @@ class AttachedExecutor(CaptureExecutor):
             if self._before_step:
                 await self._before_step(step)
             self._builder.outcome.acted |= step.acts
+            self.tab.is_idle &= isinstance(step, steps.Expect | steps.Extract)
             timeout_s = self._get_timeout_s(step)
             try:
                 async with asyncio.timeout(timeout_s):

@@ -46,9 +46,8 @@ class StepsExecutor(AttachedExecutor):
             frame = await self._find_frame(step)
             if selector := getattr(step, "selector", None):
                 self._awaited, self._target = f"`{selector}`", frame.locator(selector)
-                if isinstance(step, _NEED_ELEMENT) and not (
-                    self._is_element_present and await self._is_element_present
-                ):
+                is_present = self._is_element_present and await self._is_element_present
+                if isinstance(step, _NEED_ELEMENT) and not is_present:
                     await locators.wait_for(self._target)
             await self._dispatch(step, frame, self._target or frame.locator(":root"))
 
@@ -57,8 +56,8 @@ class StepsExecutor(AttachedExecutor):
         self._is_element_present = None
         await tab.wait_for_load()
         for step in self._work.steps[self.step_number or 0 :][:1]:
-            if (selector := getattr(step, "selector", None)) and not getattr(step, "frame", None):
-                self._is_element_present = asyncio.create_task(self._is_present(selector))
+            if isinstance(step, _NEED_ELEMENT) and step.selector and not step.frame:
+                self._is_element_present = asyncio.create_task(self._is_present(step.selector))
         await tab.settle()
 
     async def _is_present(self, selector: str) -> bool:

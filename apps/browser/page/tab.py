@@ -57,6 +57,8 @@ class Tab:
         """At the last check, an animation was still running."""
         self.has_waited_for_redirect = True
         """The short period after the load event, in which a page often redirects or changes, is over."""
+        self.is_idle = False
+        """None of the document's scripts can run again, and no step has changed it since it loaded."""
         self.unresponsive_frames: set[Frame] = set()
         self.followed_frames: set[Frame] = set()
         self._work = work
@@ -140,7 +142,7 @@ class Tab:
     async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.until == "networkidle" and "networkidle" not in self._reached:
             await self._wait_for_network_idle()
-        state = await self.call(scripts.GET_PAGE_STATE, not self.has_waited_for_redirect)
+        state = await self.call(scripts.GET_PAGE_STATE, self.is_idle or not self.has_waited_for_redirect)
         self._record_render_state(state)
         self._is_small = state["type"] == "text/html" and 0 < state.get("bytes", 0) <= idle_detection.MAX_DOCUMENT_BYTES
         failure = _not_a_page(self.url).failure if state["type"] == "application/pdf" else self.failure(state["status"])
@@ -162,8 +164,10 @@ class Tab:
     async def wait_for_redirect(self) -> None:
         if not self.has_waited_for_redirect:
             navigation_count = self._navigation_count
-            state = await self._get_state_if_idle() or await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
+            idle_state = await self._get_state_if_idle()
+            state = idle_state or await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
             self.has_waited_for_redirect = self._navigation_count == navigation_count
+            self.is_idle = self.has_waited_for_redirect and bool(idle_state)
             self._record_render_state(state)
 
     async def _get_state_if_idle(self) -> Any:
@@ -262,7 +266,7 @@ class Tab:
             self.url = frame.get("unreachableUrl") or frame["url"]
             self._is_error_page = "unreachableUrl" in frame
             self._navigating, self._expected_until, self._reached = False, 0, set()
-            self.has_waited_for_redirect, self._loaded_at = False, 0
+            self.has_waited_for_redirect, self.is_idle, self._loaded_at = False, False, 0
             self._commit_count += 1
             self._record_navigation()
 

@@ -50,6 +50,10 @@ class Expectation:
         if step.selector is None and step.text is None:
             return None
         matches, name = frame.locator(step.selector or ":root"), f"`{step.selector}`" if step.selector else "the page"
+        if step.text and not step.get_set_fields("count", "state", "value"):
+            # Count only to explain a mismatch. In a new document, counting and reading each cost Playwright 20 ms.
+            mismatch = await self._find_text_mismatch(matches, name)
+            return mismatch if not mismatch or await matches.count() else f"Expected {name}, but nothing matches."
         count = await matches.count()
         if step.count is not None and count != step.count:
             return f"Expected {step.count} of {name}, but found {count}."
@@ -58,14 +62,18 @@ class Expectation:
             return f"Expected {name}, but nothing matches."
         if state and not await _has_state(matches, state, count):
             return f"Expected {name} to be {state}, but it is not."
-        if step.text:
-            texts = await (matches.filter(visible=True) if step.selector else matches).evaluate_all(_GET_TEXTS)
-            if not any(_collapse_whitespace(step.text) in _collapse_whitespace(text) for text in texts):
-                shown = " ".join(texts)[:_QUOTED_CHARACTERS]
-                return f'Expected {name} to show "{step.text}", but it shows "{shown}".'
+        if step.text and (mismatch := await self._find_text_mismatch(matches, name)):
+            return mismatch
         if step.value is not None and (value := await matches.first.input_value()) != step.value:
             return f'Expected {name} to have the value "{step.value}", but it has "{value}".'
         return None
+
+    async def _find_text_mismatch(self, matches: Locator, name: str) -> str | None:
+        expected = self._step.text or ""
+        texts = await (matches.filter(visible=True) if self._step.selector else matches).evaluate_all(_GET_TEXTS)
+        if any(_collapse_whitespace(expected) in _collapse_whitespace(text) for text in texts):
+            return None
+        return f'Expected {name} to show "{expected}", but it shows "{" ".join(texts)[:_QUOTED_CHARACTERS]}".'
 
 
 async def _has_state(matches: Locator, state: str, count: int) -> bool:
