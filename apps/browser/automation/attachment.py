@@ -1,4 +1,4 @@
-"""Playwright's connection to one job's context, through the relay."""
+"""Playwright's connection to a job's context, through the relay."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,14 @@ from playwright.async_api import BrowserContext, CDPSession, Dialog, Page, Playw
 
 from apps.browser import failures
 from apps.browser.automation.errors import translate_errors
+from apps.browser.cdp import context as cdp
 from apps.browser.cdp.connection import CLOSED_MESSAGE
 from apps.browser.chromium.playwright_driver import PlaywrightDriver, ping
 from apps.browser.page.tab import Tab
 from apps.browser.page.tabs import Tabs
 from apps.browser.relay.client import ClientOptions, RelayClient
 from apps.browser.relay.server import RelayServer
+from apps.jobspec.attempt import DeviceProfile
 
 
 class Window(NamedTuple):
@@ -28,15 +30,19 @@ class Window(NamedTuple):
 
 
 class PlaywrightAttachment:
-    """Each job has a connection of its own, so Playwright knows of no other job's pages, downloads or traces."""
+    """Each context has a connection of its own, so Playwright knows of no other job's pages, downloads or traces."""
 
     context: BrowserContext
     first: Window
+    _first_page: Page
     _tabs: Tabs
 
-    def __init__(self, driver: PlaywrightDriver, relay: RelayServer) -> None:
+    def __init__(self, driver: PlaywrightDriver, relay: RelayServer, options: ClientOptions, folder: Path) -> None:
+        """Playwright looks for downloads in `folder`, and writes its trace there."""
+        self.folder = folder
         self._driver = driver
         self._relay = relay
+        self._options = options
         self._cleanup = contextlib.ExitStack()
         self._playwright: Playwright | None = None
         self._client: RelayClient | None = None
@@ -45,39 +51,51 @@ class PlaywrightAttachment:
         self._changes = self._known_changes = 0
         self._catching_up = asyncio.Lock()
 
-    async def attach(self, tabs: Tabs, proxy_url: str, folder: Path, options: ClientOptions) -> None:
-        """Connect. Playwright looks for downloads in `folder`, and writes its trace there."""
-        self._tabs = tabs
-        self._cleanup.enter_context(self._driver.in_use())
-        self._playwright = await self._driver.get()
-        self._client = client = await RelayClient.create(tabs.context, options)
-        self._cleanup.callback(client.close)
-        self._cleanup.callback(asyncio.create_task(self._abort_on_disconnect(client)).cancel)
-        for event in ("framenavigated", "targetclosed"):
-            tabs.context.on(event, self._on_page_changed)
-        url = await self._relay.create_url(client)
-        with translate_errors():
+    @property
+    def is_disconnected(self) -> bool:
+        """Return true if the connection has ended, or is about to because the driver is exiting."""
+        if not (self._client and self._playwright):
+            return False
+        return self._client.closed.is_set() or not self._driver.is_running(self._playwright)
+
+    async def connect(self, context: cdp.BrowserContext, proxy_url: str) -> None:
+        """Attach to a context that has one blank page. This needs no job, and so can be done in advance."""
+        with self._driver.in_use(), translate_errors():
+            self._playwright = await self._driver.get()
+            self._client = client = await RelayClient.create(context, self._options)
+            self._cleanup.callback(client.close)
+            for event in ("framenavigated", "targetclosed"):
+                context.on(event, self._on_page_changed)
+            url = await self._relay.create_url(client)
             browser = await self._playwright.chromium.connect_over_cdp(
-                url, artifacts_dir=folder, is_local=True, timeout=0
+                url, artifacts_dir=self.folder, is_local=True, timeout=0
             )
             # The relay answers with the job's context. As Playwright's default context it could have no options, and
             # `page.request` would not pass the gate.
-            self.context = await browser.new_context(**_build_context_options(tabs, proxy_url))
+            self.context = await browser.new_context(**_build_context_options(context.device, proxy_url))
             self.context.set_default_timeout(0)  # deadlines are enforced here, where a frozen driver cannot delay them
             self.context.on("dialog", self._on_dialog)
             async with self.context.expect_page() as shown:
                 client.attach_to_existing_targets()
-            page = await shown.value
-        self.first = self._windows[page] = Window(tabs.first, page, self.catch_up)
+            self._first_page = await shown.value
+
+    def keep_driver(self) -> None:
+        """Keep the driver from exiting as idle, until `detach`."""
+        self._cleanup.enter_context(self._driver.in_use())
+
+    def start_job(self, tabs: Tabs) -> None:
+        """Pair Playwright's pages with the job's tabs, and abort the job if the connection ends."""
+        assert self._client
+        self._tabs = tabs
+        self.first = self._windows[self._first_page] = Window(tabs.first, self._first_page, self.catch_up)
+        self._cleanup.callback(asyncio.create_task(self._abort_on_disconnect(self._client)).cancel)
 
     def detach(self) -> None:
         """Disconnect, without waiting for Playwright, which may be frozen."""
         self._cleanup.close()
 
     async def is_lost(self) -> bool:
-        if self._client and self._client.closed.is_set():
-            return True
-        return self._playwright is not None and not await ping(self._playwright)
+        return self.is_disconnected or (self._playwright is not None and not await ping(self._playwright))
 
     @contextlib.contextmanager
     def playwright_answers_dialogs(self) -> Iterator[None]:
@@ -121,9 +139,8 @@ class PlaywrightAttachment:
         self._tabs.monitor.abort(failures.PLAYWRIGHT_LOST)
 
 
-def _build_context_options(tabs: Tabs, proxy_url: str) -> dict[str, Any]:
+def _build_context_options(device: DeviceProfile, proxy_url: str) -> dict[str, Any]:
     """Return what Playwright itself needs to know, for `viewport_size`, its screenshots and its own HTTP requests."""
-    device = tabs.context.device
     return {
         "proxy": {"server": proxy_url},
         "viewport": {"width": device.width, "height": device.height},

@@ -100,7 +100,7 @@ class Chromium:
             self.relay.close()
             self.browser.session.post("Browser.close")
             async with best_effort(CLOSE_S):
-                await asyncio.gather(self.driver.stop(), *([self._child.wait()] if self._child else []))
+                await asyncio.gather(self.driver.close(), *([self._child.wait()] if self._child else []))
         finally:
             await self._kill(*family)
         while self.gates:

@@ -37,6 +37,7 @@ class PlaywrightDriver:
         self.on_change: Callable[[], None] = lambda: None
         """Called when `process` changes."""
         self._folder = folder
+        self._is_closed = False
         self._users = 0
         self._used_at = 0.0
         self._started: asyncio.Future[Playwright | None] | None = None
@@ -57,6 +58,8 @@ class PlaywrightDriver:
         if self._has_died:
             self._request_stop()
         while self._started is None:
+            if self._is_closed:
+                raise JobFailed(PLAYWRIGHT_LOST)
             if self._supervisor and not self._supervisor.done():
                 await asyncio.wait([self._supervisor])
             else:
@@ -66,6 +69,16 @@ class PlaywrightDriver:
         if not (playwright := await asyncio.shield(self._started)):
             raise JobFailed(PLAYWRIGHT_LOST)
         return playwright
+
+    def is_running(self, playwright: Playwright) -> bool:
+        """Return false once the driver that `get` returned has died, or has been told to exit."""
+        started = self._started
+        return bool(started and started.done() and started.result() is playwright) and not self._has_died
+
+    async def close(self) -> None:
+        """Stop the driver, and start no other."""
+        self._is_closed = True
+        await self.stop()
 
     async def stop(self) -> None:
         self._request_stop()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-import secrets
 import shutil
 import zipfile
 from pathlib import Path
@@ -29,9 +28,9 @@ _CREDENTIALS = re.compile(rb"""\b((?:https?|wss?)://)[^\s/?#"\\]{1,2000}@""", re
 
 
 class Trace:
-    def __init__(self, group_folder: Path, builder: OutcomeBuilder) -> None:
-        self.folder = group_folder / f"job-trace-{secrets.token_hex(8)}"
-        """Where Playwright writes this trace, and nothing else."""
+    def __init__(self, folder: Path, builder: OutcomeBuilder) -> None:
+        """`folder` is where Playwright writes this trace, and nothing else."""
+        self._folder = folder
         self._builder = builder
         self._job_ended = asyncio.Event()
         self._recording: asyncio.Task[ArtifactContent] | None = None
@@ -54,19 +53,19 @@ class Trace:
         """Delete the trace's files. Call this after Playwright has been detached, and no longer writes them."""
         if self._recording:
             self._recording.cancel()
-        await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
     async def _record(self, context: BrowserContext) -> ArtifactContent:
         is_full = False
         while not is_full and not self._job_ended.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._job_ended.wait(), _POLL_S)
-            is_full = await asyncio.to_thread(_get_folder_size, self.folder) > MAX_TRACE_MB * MB
+            is_full = await asyncio.to_thread(_get_folder_size, self._folder) > MAX_TRACE_MB * MB
         # A trace has snapshots only around Playwright's own actions, and a plain capture makes none.
         async with best_effort(_LAST_SNAPSHOT_S):
             await asyncio.gather(*(page.evaluate("'The end'") for page in context.pages), return_exceptions=True)
-        await context.tracing.stop(path=self.folder / _NAME)
-        data, is_cut = await asyncio.to_thread(_repack, self.folder / _NAME, MAX_TRACE_MB * MB)
+        await context.tracing.stop(path=self._folder / _NAME)
+        data, is_cut = await asyncio.to_thread(_repack, self._folder / _NAME, MAX_TRACE_MB * MB)
         if is_full or is_cut:
             message = f"{_NAME} reached its limit of {MAX_TRACE_MB} MB, and lacks the rest."
             self._builder.warn("diagnostics_cut", message)

@@ -17,7 +17,6 @@ from apps.browser.execution.job_context import CLOSE_S, ContextKey, JobContext
 from apps.browser.execution.playwright_session import PlaywrightSession
 from apps.browser.executors.base import Executor, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
-from apps.browser.executors.selection import needs_playwright
 from apps.browser.failures import BrowserError
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.network_monitor import NetworkMonitor
@@ -109,7 +108,7 @@ class _AttemptRunner:
         self._diagnostics = DiagnosticsCollector(spec, self._monitor, builder)
         self._suspect_kill: SuspectKill | None = None
         self._tabs: Tabs | None = None
-        self._playwright: PlaywrightSession | None = None
+        self._playwright = PlaywrightSession(job_context.playwright) if job_context.playwright else None
         self._executor: Executor | None = None
         """Set once the context is ready, and a site may run in it."""
         self._session: storage_state.SessionStore | None = None
@@ -167,10 +166,9 @@ class _AttemptRunner:
             self._inflight = InflightRequests(tabs)
         await tabs.apply_job_options()
         await self._diagnostics.start(tabs.context)
-        if not needs_playwright(job.spec):
-            return CaptureExecutor(job, tabs.first)
-        self._playwright = PlaywrightSession(self._chromium, job)
-        return await self._playwright.start(self._gate.proxy_url, self._hooks.before_login)
+        if self._playwright:
+            return await self._playwright.start(job, self._hooks.before_login)
+        return CaptureExecutor(job, tabs.first)
 
     async def _work_until_ended(self, lease: LocalLease) -> Failure | None:
         """Run the job until it finishes, is aborted, loses its lease or times out. Return its failure, if any."""
@@ -206,7 +204,7 @@ class _AttemptRunner:
 
     async def _find_cause(self, known: Awaitable[Failure | None], error: BaseException | None) -> Failure:
         """Return why the job failed. A lost process or a fault of the host explains whatever else went wrong."""
-        is_playwright_lost = self._playwright.is_lost() if self._playwright else asyncio.sleep(0, False)
+        is_playwright_lost = self._playwright.attachment.is_lost() if self._playwright else asyncio.sleep(0, False)
         self._is_responsive, self._is_playwright_lost, failure, _ = await asyncio.gather(
             self._chromium.ping(), is_playwright_lost, known, self._take_failure_screenshot()
         )

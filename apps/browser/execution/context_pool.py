@@ -56,8 +56,12 @@ class ContextPool:
             self._drop(job_context)
 
     def _warm_up(self, job_context: JobContext) -> None:
-        """Warm up the context only if the browser is idle, since that costs more CPU than it saves the job."""
-        if job_context in self._created_at and not self._chromium.jobs:
+        """Warm up the context only once the browser is idle, since that costs more CPU than it saves the job."""
+        if job_context not in self._created_at:
+            return
+        if self._chromium.jobs:
+            asyncio.get_running_loop().call_later(WARM_AFTER_S, self._warm_up, job_context)
+        else:
             job_context.warm_up()
 
     def _drop_broken(self) -> None:

@@ -1,19 +1,24 @@
-"""The browser context that a job runs in, with its gate and one blank page."""
+"""The browser context that a job runs in, with its gate, one blank page, and Playwright if the job needs it."""
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from apps.browser import failures
+from apps.browser.automation.attachment import PlaywrightAttachment
 from apps.browser.cdp import console
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.chromium import service_crashes
 from apps.browser.chromium.launch import Chromium
 from apps.browser.chromium.memory_watchdog import SuspectKill
+from apps.browser.diagnostics import traces
 from apps.browser.diagnostics.collector import MAX_LOG_ENTRIES
+from apps.browser.executors.selection import needs_playwright
 from apps.browser.failures import BrowserError
+from apps.browser.relay.client import ClientOptions
 from apps.core.failures import JobFailed
 from apps.egress.gate import Gate
 from apps.egress.route_rules import RouteRules
@@ -40,10 +45,15 @@ class ContextKey:
     route: RouteRules
     device: DeviceProfile
     keeps_console: bool
+    playwright: ClientOptions | None
+    """None for a job that needs no Playwright."""
 
     @classmethod
     def for_attempt(cls, spec: AttemptSpec) -> Self:
-        return cls(spec.route, get_effective_device(spec), "console" in spec.work.diagnostics)
+        diagnostics = spec.work.diagnostics
+        options = ClientOptions(bool(spec.function), traces.SNAPSHOT_S if "trace" in diagnostics else None)
+        playwright = options if needs_playwright(spec) else None
+        return cls(spec.route, get_effective_device(spec), "console" in diagnostics, playwright)
 
 
 class JobContext:
@@ -54,12 +64,15 @@ class JobContext:
         self.gate = Gate(key.route, listed_only=chromium.sandbox.listed_only)
         chromium.gates.add(self.gate)
         self._chromium = chromium
+        self.playwright = _create_attachment(chromium, key.playwright) if key.playwright else None
         self._services: service_crashes.RunningServices = {}
         self._context = _create_quiet_task(self._open_context())
         self._ready = _create_quiet_task(self._open_page())
 
     @property
     def is_broken(self) -> bool:
+        if self.playwright and self.playwright.is_disconnected:
+            return True
         if not self._ready.done():
             return False
         if self._ready.cancelled() or self._ready.exception():
@@ -83,6 +96,8 @@ class JobContext:
         """Close the context, and return true if it is known to be gone."""
         closed = False
         self._ready.cancel()
+        if self.playwright:
+            self.playwright.detach()
         try:
             with contextlib.suppress(BrowserError, TimeoutError):
                 async with self._chromium.crashes.closing(suspect_kill), asyncio.timeout(within_s):
@@ -104,9 +119,19 @@ class JobContext:
 
     async def _open_page(self) -> BrowserContext:
         context = await asyncio.shield(self._context)
+        context.on("crash", lambda _: self._ready.cancel())  # Playwright would wait for the dead page forever
         self._services = await self._chromium.crashes.services.list_running()
         await context.new_page()
+        if self.playwright:
+            await self.playwright.connect(context, self.gate.proxy_url)
         return context
+
+
+def _create_attachment(chromium: Chromium, options: ClientOptions) -> PlaywrightAttachment:
+    """A trace gets a folder of its own, which can be measured and which the browser cannot write to."""
+    is_traced = options.snapshot_timeout_s is not None
+    folder = chromium.folder / f"job-trace-{secrets.token_hex(8)}" if is_traced else chromium.browser.downloads_folder
+    return PlaywrightAttachment(chromium.driver, chromium.relay, options, folder)
 
 
 async def _warm_up(context: BrowserContext) -> BrowserContext:

@@ -1,8 +1,7 @@
 """Runs a job's `steps`. It also serves a capture without steps that needs a selector."""
 
-import asyncio
 import contextlib
-from functools import partial
+from functools import cached_property, partial
 
 from playwright.async_api import Frame, Locator
 
@@ -14,6 +13,7 @@ from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.page import conditions, evaluation, scrolling
 from apps.browser.page.tab import Tab
 from apps.browser.steps import downloads, element_conditions
+from apps.browser.steps.lookahead import Lookahead
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps
 from apps.jobspec.recording import BaseRecorded, RecordedStep
@@ -21,13 +21,22 @@ from apps.jobspec.steps import Step
 
 EXPECT_S = 5
 
-_NEED_ELEMENT = (steps.Click, steps.Fill, steps.Select, steps.Press, steps.Hover, steps.Scroll, steps.Download)
-
 
 class StepsExecutor(AttachedExecutor):
     _expectation: element_conditions.Expectation | None = None
-    _is_element_present: asyncio.Task[bool] | None = None
-    """Whether the next step's selector matched while the page settled."""
+
+    @cached_property
+    def _lookahead(self) -> Lookahead:
+        return Lookahead()
+
+    async def run(self) -> None:
+        page = self.window.page
+        page.on("framenavigated", self._on_navigated)
+        try:
+            await super().run()
+        finally:
+            page.remove_listener("framenavigated", self._on_navigated)
+            self._lookahead.cancel()
 
     async def build_timeout_failure(self, code: str, summary: str) -> Failure:
         if self._expectation and not self.tab.failure():
@@ -46,25 +55,21 @@ class StepsExecutor(AttachedExecutor):
             frame = await self._find_frame(step)
             if selector := getattr(step, "selector", None):
                 self._awaited, self._target = f"`{selector}`", frame.locator(selector)
-                is_present = self._is_element_present and await self._is_element_present
-                if isinstance(step, _NEED_ELEMENT) and not is_present:
-                    await locators.wait_for(self._target)
+                await self._lookahead.wait_for_element(step, frame.page, self._target)
             await self._dispatch(step, frame, self._target or frame.locator(":root"))
 
     async def _settle(self, tab: Tab) -> None:
-        """Meanwhile look for the next step's element. Playwright's first query in a document takes about 20 ms."""
-        self._is_element_present = None
         await tab.wait_for_load()
-        for step in self._work.steps[self.step_number or 0 :][:1]:
-            if isinstance(step, _NEED_ELEMENT) and step.selector and not step.frame:
-                self._is_element_present = asyncio.create_task(self._is_present(step.selector))
+        self._look_ahead(is_new_document=False)
         await tab.settle()
 
-    async def _is_present(self, selector: str) -> bool:
-        with contextlib.suppress(Exception):  # the step itself reports a bad selector, a closed page or a dead driver
-            await self._playwright.catch_up()
-            return bool(await self.window.page.locator(selector).count())
-        return False
+    def _on_navigated(self, frame: Frame) -> None:
+        if frame is self.window.page.main_frame:
+            self._look_ahead(is_new_document=True)
+
+    def _look_ahead(self, is_new_document: bool) -> None:
+        for step in self._work.steps[self.step_number or 0 :][:1]:
+            self._lookahead.start(step, self.window.page, is_new_document)
 
     async def _dispatch(self, step: Step, frame: Frame, target: Locator) -> None:
         default_name = f"step-{self.step_number}"

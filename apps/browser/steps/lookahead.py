@@ -1,0 +1,58 @@
+"""Looks for a step's element before the step begins, while the page loads and settles.
+
+Playwright's first query in a document takes about 20 ms. And once an action has waited a quarter of a second for its
+element, Playwright looks for it only twice a second, so an action begins only when its element is there.
+"""
+
+import asyncio
+import contextlib
+
+from playwright.async_api import Locator, Page
+
+from apps.browser.automation import locators
+from apps.jobspec import steps
+from apps.jobspec.steps import Step
+
+_ACTIONS = (steps.Click, steps.Fill, steps.Select, steps.Press, steps.Hover, steps.Scroll, steps.Download)
+
+
+class Lookahead:
+    def __init__(self) -> None:
+        self._searched: tuple[Step, Page] | None = None
+        self._search: asyncio.Task[None] | None = None
+
+    def start(self, step: Step, page: Page, is_new_document: bool) -> None:
+        if self._is_searching(step, page) or getattr(step, "frame", None):
+            return
+        selector = getattr(step, "selector", None)
+        reads_text = isinstance(step, steps.Extract) or (isinstance(step, steps.Expect) and step.text)
+        if (isinstance(step, _ACTIONS) and selector) or (reads_text and is_new_document):
+            self.cancel()
+            self._searched = step, page
+            self._search = asyncio.create_task(_search(step, page.locator(selector or ":root")))
+
+    async def wait_for_element(self, step: Step, page: Page, target: Locator) -> None:
+        """Wait until an action's element has been in the page. Return at once for any other step."""
+        if not isinstance(step, _ACTIONS):
+            return
+        if self._search and self._is_searching(step, page):
+            search, self._search = self._search, None  # the next step's search must not cancel this one
+            await search
+        else:
+            await locators.wait_for(target)
+
+    def cancel(self) -> None:
+        if self._search:
+            self._search.cancel()
+        self._searched = self._search = None
+
+    def _is_searching(self, step: Step, page: Page) -> bool:
+        return self._searched is not None and self._searched[0] is step and self._searched[1] is page
+
+
+async def _search(step: Step, target: Locator) -> None:
+    with contextlib.suppress(Exception):  # the step itself reports a bad selector, a closed page or a dead driver
+        if not isinstance(step, _ACTIONS):
+            await target.evaluate_all("() => {}")  # text is read in the page's own world
+        elif not await target.count():
+            await locators.wait_for(target)
