@@ -62,6 +62,7 @@ class PlaywrightAttachment:
         """Attach to a context that has one blank page. This needs no job, and so can be done in advance."""
         with self._driver.in_use(), translate_errors():
             self._playwright = await self._driver.get()
+            await context.run_init_script()
             self._client = client = await RelayClient.create(context, self._options)
             self._cleanup.callback(client.close)
             for event in ("framenavigated", "targetclosed"):

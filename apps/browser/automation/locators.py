@@ -10,6 +10,7 @@ from apps.browser.automation.errors import translate_errors
 from apps.browser.page.geometry import Bounds
 
 _WAIT_MS = 2000
+_PART_CHARACTERS = 1_000_000
 
 
 async def wait_for(locator: Locator, state: Literal["attached", "detached", "visible"] = "attached") -> None:
@@ -17,6 +18,19 @@ async def wait_for(locator: Locator, state: Literal["attached", "detached", "vis
     while True:
         with contextlib.suppress(PlaywrightTimeoutError):
             return await locator.first.wait_for(state=state, timeout=_WAIT_MS)
+
+
+async def send_text(frame: Frame, text: str) -> object:
+    """Return an argument for `frame.evaluate` that the page gets as `{text}`.
+
+    A long text goes in parts. The time for which one message blocks the driver grows with the square of its size.
+    """
+    if len(text) <= _PART_CHARACTERS:
+        return {"text": text}
+    holder = await frame.evaluate_handle("() => ({text: ''})")
+    for start in range(0, len(text), _PART_CHARACTERS):
+        await holder.evaluate("(holder, part) => { holder.text += part; }", text[start : start + _PART_CHARACTERS])
+    return holder
 
 
 class LocatedElement:

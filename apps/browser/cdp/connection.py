@@ -29,6 +29,11 @@ def encode_message(message: Message) -> bytes:
     return _encode(message).encode()
 
 
+def list_methods(**domains: str) -> frozenset[str]:
+    """Return the full names of methods that are given by domain, as in `Page="enable navigate"`."""
+    return frozenset(f"{domain}.{name}" for domain, names in domains.items() for name in names.split())
+
+
 def build_error(message: str, code: int = _SERVER_ERROR) -> Message:
     return {"error": {"code": code, "message": message}}
 

@@ -1,5 +1,6 @@
 """Limits how much pages and workers can log, and reads what they log."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def build_limit_script(errors: int, others: int) -> str:
 def get_callers(event: Params) -> list[Params]:
     """Return the stack of a `Runtime.consoleAPICalled` event, without our wrapper around the console's method."""
     calls: list[Params] = event.get("stackTrace", {}).get("callFrames", [])
-    return calls[1:] if calls and calls[0]["functionName"] == _WRAPPER else calls
+    return list(itertools.dropwhile(lambda call: call["functionName"] == _WRAPPER, calls))
 
 
 def iter_enable_commands(target: Target) -> Iterator[Command]:

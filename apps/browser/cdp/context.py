@@ -33,7 +33,7 @@ class BrowserContext(EventEmitter):
     def __init__(
         self, browser: CdpSession, context_id: str, device: DeviceProfile, init_script: str, is_headless_shell: bool
     ) -> None:
-        """`init_script` runs first in every document and worker."""
+        """`init_script` runs first in every worker, and in every document but the first page's blank one."""
         super().__init__()
         self.id = context_id
         self.browser = browser
@@ -66,6 +66,10 @@ class BrowserContext(EventEmitter):
         if refusals:
             raise refusals[0]
         return page
+
+    async def run_init_script(self) -> None:
+        """Run the init script in the first page's blank document, before a client uses that."""
+        await self.pages[0].session.send("Runtime.evaluate", {"expression": self._init_script})
 
     async def configure_targets(self, setup: TargetSetup) -> None:
         """Send the commands that `setup` returns to every target: to those that exist now, and to each new one."""
@@ -138,7 +142,9 @@ class BrowserContext(EventEmitter):
     def _iter_initial_commands(self, target: Target) -> Iterator[Command]:
         if target.has_documents:
             yield "Page.enable", {}
-            yield "Page.addScriptToEvaluateOnNewDocument", {"source": self._init_script, "runImmediately": True}
+            # A popup's opener can use its blank document. In the first page's, a script would cost 1.5 MB for nothing.
+            script = {"source": self._init_script, "runImmediately": bool(self.pages)}
+            yield "Page.addScriptToEvaluateOnNewDocument", script
         yield network.ENABLE
         yield from emulation.iter_commands(self.device, target)
         yield "Target.setAutoAttach", build_auto_attach_params(NESTED_TYPES)

@@ -4,13 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from apps.browser.cdp.connection import CdpSession, Message, Params
+from apps.browser.cdp.connection import CdpSession, Params
 from apps.browser.cdp.javascript import RemoteObject, call_function, get_result
 from apps.browser.failures import BrowserError
 
 DETACHED_MESSAGE = "The frame has been detached."
-_WORLD_NAME = "loadline"
-"""Chromium creates one world for each name, however often it is asked."""
 
 
 class Frame:
@@ -39,16 +37,6 @@ class Frame:
     def replace_document(self, session: CdpSession) -> None:
         """Forget the isolated world. It ends with its document, and another process may reuse its id."""
         self.session, self._world_id = session, None
-
-    def prepare_world(self) -> None:
-        """Create the isolated world ahead of the first call, while the document waits for its resources."""
-
-        def remember(response: Message) -> None:
-            if "result" in response and (self.session, self.loader_id) == document:
-                self._world_id = response["result"]["executionContextId"]
-
-        document = self.session, self.loader_id
-        self.session.post("Page.createIsolatedWorld", {"frameId": self.id, "worldName": _WORLD_NAME}, remember)
 
     async def call(self, function: str, *arguments: Any) -> Any:
         """Call a function in an isolated world, where the page's scripts cannot have redefined anything."""
@@ -83,7 +71,8 @@ class Frame:
 
     async def _get_world_id(self) -> int:
         if self._world_id is None:
-            world = {"frameId": self.id, "worldName": _WORLD_NAME}
+            # With a name, calls at the same time get the same world.
+            world = {"frameId": self.id, "worldName": "loadline"}
             self._world_id = int((await self.session.send("Page.createIsolatedWorld", world))["executionContextId"])
         return self._world_id
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from apps.browser.cdp.connection import CdpSession, Message, Params
+from apps.browser.cdp.connection import CdpSession, Message, Params, list_methods
 from apps.browser.chromium import switches
 from apps.browser.chromium.process import BrowserProcess, prepare_folder
 from apps.browser.failures import BrowserError
@@ -18,12 +18,7 @@ from apps.machine import sandbox
 
 PROBE_S = 45
 
-
-def _list_methods(**domains: str) -> frozenset[str]:
-    return frozenset(f"{domain}.{name}" for domain, names in domains.items() for name in names.split())
-
-
-BROWSER_METHODS = _list_methods(
+BROWSER_METHODS = list_methods(
     Browser="cancelDownload getVersion grantPermissions setDownloadBehavior",
     Storage="clearCookies getCookies setCookies",
     SystemInfo="getProcessInfo",
@@ -35,7 +30,7 @@ BROWSER_METHODS = _list_methods(
 `Browser.close` is left out: it cannot be probed without effect, and a browser that ignores it is killed.
 """
 
-PAGE_METHODS = _list_methods(
+PAGE_METHODS = list_methods(
     Accessibility="queryAXTree",
     DOM="describeNode getBoxModel getContentQuads getFrameOwner resolveNode scrollIntoViewIfNeeded setFileInputFiles",
     Emulation="setDefaultBackgroundColorOverride setDeviceMetricsOverride setEmulatedMedia setFocusEmulationEnabled "

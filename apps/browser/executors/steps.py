@@ -1,6 +1,7 @@
 """Runs a job's `steps`. It also serves a capture without steps that needs a selector."""
 
 import contextlib
+import json
 from functools import cached_property, partial
 
 from playwright.async_api import Frame, Locator
@@ -101,7 +102,8 @@ class StepsExecutor(AttachedExecutor):
                 self._expectation = None
             case steps.Evaluate():
                 self._awaited = "the script to finish"
-                await evaluation.evaluate(frame, step, self._builder)
+                arg = await locators.send_text(frame, json.dumps(step.arg))
+                await evaluation.evaluate(frame, step, arg, self._builder)
             case steps.Extract():
                 await self._extract(step, target)
             case steps.ScreenshotStep():

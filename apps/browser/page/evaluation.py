@@ -54,7 +54,7 @@ _RUN = r"""(script, arg) => {
   return around.replace(/\/\*[^]*?\*\/|\/\/.*|[\s();]/g, "") ? value : value(arg);
 }"""
 _EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
-  const value = await ({_RUN})(script, JSON.parse(arg));
+  const value = await ({_RUN})(script, JSON.parse(arg.text));
   return keep && ({_PACK})(value, room, depth);
 }}"""
 _IS_TRUTHY = f"async script => !!await ({_RUN})(script)"
@@ -79,9 +79,10 @@ class ScriptableFrame(Protocol):
     async def evaluate(self, function: str, argument: Any = None, /) -> Any: ...
 
 
-async def evaluate(frame: ScriptableFrame, step: Evaluate, builder: OutcomeBuilder) -> None:
+async def evaluate(frame: ScriptableFrame, step: Evaluate, arg: object, builder: OutcomeBuilder) -> None:
+    """`arg` is, or refers to, an object whose `text` is the step's argument as JSON."""
     limits = builder.result_bytes_left, builder.limits.json_depth
-    packed = await frame.evaluate(_EVALUATE, [step.script, json.dumps(step.arg), bool(step.as_), *limits])
+    packed = await frame.evaluate(_EVALUATE, [step.script, arg, bool(step.as_), *limits])
     if step.as_:
         builder.add_value(step.as_, _unpack(packed, builder))
 

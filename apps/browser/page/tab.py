@@ -268,7 +268,6 @@ class Tab:
             self._navigating, self._expected_until, self._reached = False, 0, set()
             self.has_waited_for_redirect, self.is_idle, self._loaded_at = False, False, 0
             self._commit_count += 1
-            self.page.main_frame.prepare_world()
             self._record_navigation()
 
     def _on_loaded(self, _: dict[str, Any]) -> None:

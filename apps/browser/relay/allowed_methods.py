@@ -6,12 +6,9 @@ browser: `Tracing`, `Memory`, `SystemInfo`, `Extensions`, `PWA`, `Tethering`, `B
 `Target.sendMessageToTarget` and `Target.setRemoteLocations`, among others.
 """
 
+from apps.browser.cdp.connection import list_methods
 
-def _list_methods(**domains: str) -> frozenset[str]:
-    return frozenset(f"{domain}.{name}" for domain, names in domains.items() for name in names.split())
-
-
-TARGET_METHODS = _list_methods(
+TARGET_METHODS = list_methods(
     Accessibility="disable enable getAXNodeAndAncestors getChildAXNodes getFullAXTree getPartialAXTree getRootAXNode "
     "queryAXTree",
     Animation="disable enable getCurrentTime getPlaybackRate releaseAnimations resolveAnimation seekAnimations "
@@ -71,18 +68,18 @@ TARGET_METHODS = _list_methods(
 )
 """For a session with a page, a frame or a worker. Chromium confines each, and the ids in it, to that target."""
 
-CONTEXT_METHODS = _list_methods(
+CONTEXT_METHODS = list_methods(
     Browser="cancelDownload grantPermissions resetPermissions setPermission",
     Storage="clearCookies getCookies setCookies",
     Target="createTarget",
 )
 """These act on the context that their `browserContextId` names."""
 
-BROWSER_METHODS = _list_methods(
+BROWSER_METHODS = list_methods(
     Browser="getVersion getWindowBounds getWindowForTarget setWindowBounds",
     Target="activateTarget closeTarget getTargetInfo getTargets",
 )
 """These act on the target or the window that they name, or only read."""
 
-SESSION_METHODS = _list_methods(Target="attachToBrowserTarget attachToTarget detachFromTarget setAutoAttach")
+SESSION_METHODS = list_methods(Target="attachToBrowserTarget attachToTarget detachFromTarget setAutoAttach")
 """These manage the child sessions of the session that sends them."""

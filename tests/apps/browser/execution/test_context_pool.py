@@ -83,6 +83,7 @@ async def test_its_gate_is_closed_until_it_is_leased(chromium, site):
         {"route": RouteRules(deny=("example.com",))},
         {"diagnostics": ["console"]},
         {"session": {}},
+        {"steps": [evaluate("1")]},
     ],
 )
 async def test_it_serves_no_other_profile_or_route_and_no_identity(pool, site, other):
@@ -111,6 +112,16 @@ async def test_jobs_that_all_differ_make_few_and_replace_only_the_stale(chromium
     pool.prepare_for(specs[-1])
     assert (pool.take(specs[0]), len(pool)) == (None, MAX_CONTEXTS)
     assert await pool.take(specs[-1]).close()
+
+
+async def test_playwright_is_attached_in_advance_but_may_exit_meanwhile(chromium, pool, site):
+    spec = build_spec(site, url=site.add("/", "<p>"), steps=[evaluate("1 + 1")])
+    await made(chromium, pool, spec)
+    await (job_context := pool.take(spec)).wait_until_open()
+    assert (len(job_context.playwright.context.pages), job_context.is_broken) == (1, False)
+    await chromium.driver.stop_unless_in_use()
+    assert (chromium.driver.process, job_context.is_broken) == (None, True)
+    assert await job_context.close()
 
 
 async def test_one_whose_renderer_has_died_fails_no_job(chromium, pool, site):

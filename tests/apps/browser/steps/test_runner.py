@@ -146,6 +146,11 @@ async def test_values_are_strict_json(job):
     assert list(result(await job(strict_page, steps=steps)).values()) == list(scripts.values())
 
 
+async def test_an_argument_arrives_whole_although_it_is_sent_in_parts(job):
+    step = evaluate("({text}) => [text.length, text.replaceAll('é😀', '')]", arg={"text": "é😀" * 200_000 + "end"})
+    assert result(await job("hi", steps=[step])) == {"value": [600_003, "end"]}
+
+
 async def test_the_next_step_runs_on_the_page_that_a_script_leads_to(job, site):
     site.add("/next", lambda visit: site.closing.wait(0.3) or "<title>Next</title>")
     steps = [{"do": "evaluate", "script": "location = '/next'"}, evaluate("document.title")]
