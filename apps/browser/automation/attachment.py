@@ -40,6 +40,7 @@ class PlaywrightAttachment:
     def __init__(self, driver: PlaywrightDriver, relay: RelayServer, options: ClientOptions, folder: Path) -> None:
         """Playwright looks for downloads in `folder`, and writes its trace there."""
         self.folder = folder
+        self.is_waiting_for_driver = False
         self._driver = driver
         self._relay = relay
         self._options = options
@@ -61,7 +62,9 @@ class PlaywrightAttachment:
     async def connect(self, context: cdp.BrowserContext, proxy_url: str) -> None:
         """Attach to a context that has one blank page. This needs no job, and so can be done in advance."""
         with self._driver.in_use(), translate_errors():
+            self.is_waiting_for_driver = True
             self._playwright = await self._driver.get()
+            self.is_waiting_for_driver = False
             await context.run_init_script()
             self._client = client = await RelayClient.create(context, self._options)
             self._cleanup.callback(client.close)

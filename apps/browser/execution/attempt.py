@@ -262,6 +262,8 @@ class _AttemptRunner:
         message = f"{summary}, and its context had not opened."
         if self._spec.timeout_s < PING_S:  # too short a time to blame the browser
             return Failure(ErrorKind.TIMEOUT, "timeout", message)
+        if self._playwright and self._playwright.attachment.is_waiting_for_driver:
+            return failures.PLAYWRIGHT_LOST
         return Failure(ErrorKind.INFRASTRUCTURE, "context_failed", message)
 
     def _classify_error(self, error: BaseException | None) -> Failure:

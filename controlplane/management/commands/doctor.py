@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import dataclasses
 import json
 import os
@@ -15,8 +16,10 @@ from django.core.management.base import BaseCommand, CommandParser
 
 from apps.browser.chromium import required_methods
 from apps.browser.chromium.launch import LAUNCH_S, Chromium, LaunchFailed
+from apps.browser.chromium.playwright_driver import ping
 from apps.browser.failures import BrowserError
 from apps.core.errors import Refusal
+from apps.core.failures import JobFailed
 from apps.core.units import MB
 from apps.fleet import start_pacing
 from apps.jobspec.attempt import DeviceProfile
@@ -87,7 +90,7 @@ def _check_browser() -> Iterator[Check]:
         if missing := asyncio.run(required_methods.find_missing(build.path)):
             yield Check("browser", "failed", required_methods.describe_missing(build.version, missing), _BROWSER_FIX)
             return
-        chromium = asyncio.run(_launch_and_screenshot(build.path))
+        chromium, has_driver = asyncio.run(_launch_and_screenshot(build.path))
     except _BROWSER_ERRORS as error:
         if isinstance(required := error.__cause__ or error, sandbox.SandboxRequired):
             found = f"LOADLINE_SANDBOX is required, so no browser runs. {required.problem.cause}"
@@ -96,11 +99,15 @@ def _check_browser() -> Iterator[Check]:
         found = str(error).partition("\n")[0] or "It started, and drew no page."
         yield Check("browser", "failed", found, _BROWSER_FIX)
         return
+    found = f"{chromium.browser.version} at {path}"
     if browser_builds.can_copy(path):
-        yield Check("browser", "ok", f"{chromium.browser.version} at {path}")
+        yield Check("browser", "ok", found)
     else:
+        yield Check("browser", "warning", found, browser_builds.build_wrapper_warning(path))
+    if not has_driver:
+        fix = f"`{sys.executable} -m playwright --version` shows why. A slim image may lack libatomic1."
         yield Check(
-            "browser", "warning", f"{chromium.browser.version} at {path}", browser_builds.build_wrapper_warning(path)
+            "playwright", "failed", "Its driver does not start, so no job with steps or selectors can run.", fix
         )
     if problem := chromium.sandbox.problem:
         yield Check("sandbox", "warning", f"It is off. {chromium.sandbox.consequence} {problem.cause}", problem.fix)
@@ -108,7 +115,9 @@ def _check_browser() -> Iterator[Check]:
         yield Check("sandbox", "ok", "Pages run in the browser's sandbox.")
 
 
-async def _launch_and_screenshot(executable: Path) -> Chromium:
+async def _launch_and_screenshot(executable: Path) -> tuple[Chromium, bool]:
+    """Return the closed browser, and whether Playwright's driver started."""
+    has_driver = False
     # Not in TMPDIR, which the browser's own user may be unable to enter.
     with tempfile.TemporaryDirectory(prefix="loadline-doctor-", dir="/tmp") as folder:
         chromium = await Chromium.launch(executable, Path(folder))
@@ -116,9 +125,11 @@ async def _launch_and_screenshot(executable: Path) -> Chromium:
             async with asyncio.timeout(LAUNCH_S):
                 page = await (await chromium.browser.new_context(DeviceProfile())).new_page()
                 await page.session.send("Page.captureScreenshot")
+            with contextlib.suppress(JobFailed):
+                has_driver = await ping(await chromium.driver.get())
         finally:
             await chromium.close()
-    return chromium
+    return chromium, has_driver
 
 
 def _check_fonts() -> Check:

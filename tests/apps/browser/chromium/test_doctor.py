@@ -24,6 +24,12 @@ def test_a_fit_machine_passes_and_gets_no_data_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_driver_that_cannot_start_is_named(tmp_path):
+    done = doctor("--json", LOADLINE_DATA=str(tmp_path), PLAYWRIGHT_NODEJS_PATH=str(tmp_path / "absent"))
+    failed = [check["name"] for check in json.loads(done.stdout)["checks"] if check["state"] == "failed"]
+    assert (done.returncode, failed) == (1, ["playwright"])
+
+
 def test_each_fault_is_named_with_its_fix(tmp_path):
     script(tmp_path / "fc-list", 'case "$2" in *=3042|*=1f9e0) exit 1; esac')
     (tmp_path / "format").write_text("99")

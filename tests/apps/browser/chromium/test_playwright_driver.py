@@ -210,6 +210,13 @@ async def test_a_driver_is_reported_before_it_has_answered(job, chromium, driver
     assert cause(await waiting) == LOST
 
 
+async def test_a_job_that_times_out_while_the_driver_starts_does_not_blame_the_browser(job, fake_node, monkeypatch):
+    fake_node("kill -STOP $$")
+    monkeypatch.setattr("apps.browser.execution.attempt.PING_S", 1)
+    outcome = await job("hi", steps=STEPS, timeout_s=5)
+    assert (cause(outcome), outcome.playwright_lost) == (LOST, True)
+
+
 @pytest.mark.parametrize("missing", ["Node.js", "launcher"])
 async def test_a_driver_that_cannot_start_fails_its_job_as_infrastructure(job, missing, tmp_path, monkeypatch, caplog):
     if missing == "launcher":
