@@ -28,14 +28,14 @@ def translate_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def suppress_if(condition: Callable[[], bool]) -> Iterator[None]:
+def suppress_any_if(condition: Callable[[], bool]) -> Iterator[None]:
     """`failures.suppress_if`, for a block that also calls Playwright."""
     with failures.suppress_if(condition), translate_errors():
         yield
 
 
 @contextlib.contextmanager
-def suppress_matching(pattern: re.Pattern[str]) -> Iterator[None]:
+def suppress_any_matching(pattern: re.Pattern[str]) -> Iterator[None]:
     """`failures.suppress_matching`, for a block that also calls Playwright."""
     with failures.suppress_matching(pattern), translate_errors():
         yield

@@ -22,7 +22,7 @@ _ALREADY_IN_EFFECT = "already in effect"
 class BrowserContext(EventEmitter):
     """Emits each CDP event of its targets, with the target and the event's parameters, and also these:
 
-    `target`, `targetclosed`, `crash`     with a Target. A listener for `target` may add to its `holds`
+    `target`, `targetclosed`, `crash`     with a Target. A listener for `target` may add to its `pause_count`
     `page`                                with a Page
     `framenavigated`, `framedetached`     with a Page and a Frame
     `request`, `response`, `requestfinished`, `requestfailed`     with a Request

@@ -50,7 +50,7 @@ class Frame:
         return await self._call_isolated(function, arguments)
 
     async def evaluate(self, function: str, argument: Any = None, /) -> Any:
-        """Call a function in the page's own world, where it sees the page's variables."""
+        """Call a function in the page's own world, with the page's variables. It counts as a user gesture."""
         return (await self._call_in_main_world(function, argument, by_value=True)).get("value")
 
     async def evaluate_handle(self, function: str, argument: Any = None, /) -> RemoteObject:
@@ -79,7 +79,7 @@ class Frame:
     async def _call_in_main_world(self, function: str, argument: Any, by_value: bool) -> Params:
         if self.parent is None or self.is_out_of_process:
             expression = f"({function})({json.dumps(argument)})"
-            call = {"expression": expression, "awaitPromise": True, "returnByValue": by_value}
+            call = {"expression": expression, "awaitPromise": True, "returnByValue": by_value, "userGesture": True}
             return get_result(await self.session.send("Runtime.evaluate", call))
         # Only the Runtime domain's events name the main world of another frame, so reach it through its document.
         owner = await self.session.send("DOM.getFrameOwner", {"frameId": self.id})

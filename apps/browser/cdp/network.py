@@ -1,7 +1,6 @@
 """Tracks the requests of all the pages, frames and workers of a context."""
 
 import base64
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -70,9 +69,6 @@ class RequestTracker:
     def __init__(self, events: EventEmitter) -> None:
         self.open: dict[str, Request] = {}
         self._events = events
-        self._last_ended_at: dict[Page | None, float] = {}
-        events.on("requestfinished", self._record_end)
-        events.on("requestfailed", self._record_end)
         events.on("Network.requestWillBeSent", self._on_request)
         events.on("Network.responseReceived", self._on_response)
         events.on("Network.loadingFinished", self._on_finished)
@@ -81,15 +77,6 @@ class RequestTracker:
         events.on("framenavigated", self._on_frame_navigated)
         events.on("framedetached", lambda _, frame: self._abort(lambda request: request.frame_id == frame.id))
         events.on("targetclosed", self._on_target_closed)
-
-    def get_idle_since(self, page: Page) -> float:
-        """Return when the page's last request ended, or infinity while one is open. An event stream never ends."""
-        if any(request.page is page and request.resource_type != "eventsource" for request in self.open.values()):
-            return math.inf
-        return self._last_ended_at.get(page, 0)
-
-    def _record_end(self, request: Request) -> None:
-        self._last_ended_at[request.page] = time.monotonic()
 
     def _on_request(self, target: Target, event: Params) -> None:
         url, request_id = event["request"]["url"], event["requestId"]
@@ -100,8 +87,8 @@ class RequestTracker:
             self._record_response(previous, redirect)
         if previous:
             self._events.emit("requestfinished", previous)
-        # The full build requests a page's icon by itself.
-        is_icon = url.endswith("/favicon.ico") and event.get("type") == "Other"
+        # The full build requests a site's icon by itself, and a missing one is no fault of the page.
+        is_icon = url.endswith("/favicon.ico") and event.get("type") in ("Other", "Image")
         if is_icon or url.startswith("data:") or event.get("type") == "Preflight":
             return
         self.open[request_id] = request = Request(
@@ -149,7 +136,6 @@ class RequestTracker:
     def _on_target_closed(self, target: Target) -> None:
         if target.type == "page":
             self._abort(lambda request: request.page is target.page)
-            self._last_ended_at.pop(target.page, None)
         elif not target.has_documents:  # the request for a worker's script has the worker's id
             self._abort(lambda request: request.session is target.session or request.id == target.id)
 

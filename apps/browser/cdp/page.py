@@ -21,7 +21,7 @@ class Page:
         self.closed = asyncio.Event()
         self._events = events
         self._frames = {page_id: self.main_frame}
-        self._moving_in: dict[Frame, CdpSession] = {}
+        self._returning_to_parent: dict[Frame, CdpSession] = {}
         """The out-of-process frames that are navigating back into their parent's process."""
         self._listen(session)
         session.on("close", self.closed.set)
@@ -88,11 +88,11 @@ class Page:
         if not (frame := self._frames.get(event["frameId"])):
             self._add_frame(event["frameId"], event["parentFrameId"], session)
         elif frame.session is not session:
-            self._moving_in[frame] = session
+            self._returning_to_parent[frame] = session
 
     def _on_navigated(self, session: CdpSession, event: Params) -> None:
         if frame := self._find_or_add(event["frame"], session):
-            self._moving_in.pop(frame, None)
+            self._returning_to_parent.pop(frame, None)
             self._remove_children(frame)
             frame.replace_document(session)
             self._commit(frame, event["frame"])
@@ -110,7 +110,7 @@ class Page:
     def _on_frame_session_closed(self, frame: Frame, session: CdpSession) -> None:
         if frame.session is not session:
             return
-        if parent_session := self._moving_in.pop(frame, None):
+        if parent_session := self._returning_to_parent.pop(frame, None):
             self._remove_children(frame)
             frame.replace_document(parent_session)
         else:
@@ -142,5 +142,5 @@ class Page:
         frame.is_detached = True
         frame.parent.children.remove(frame)
         del self._frames[frame.id]
-        self._moving_in.pop(frame, None)
+        self._returning_to_parent.pop(frame, None)
         self._events.emit("framedetached", self, frame)

@@ -18,16 +18,16 @@ class Target:
     """None for a shared or a service worker, and for the workers that they start."""
     frame_id: str
     """The target's own frame, or the one that started the worker."""
-    holds: int = 1
-    """A new target runs no script and loads nothing until each of these has been released."""
+    pause_count: int = 1
+    """A new target runs no script and loads nothing until `release` has been called this many times."""
 
     @property
     def has_documents(self) -> bool:
         return self.type in ("page", "iframe")
 
     def release(self) -> None:
-        self.holds -= 1
-        if not self.holds:
+        self.pause_count -= 1
+        if not self.pause_count:
             self.session.post("Runtime.runIfWaitingForDebugger")
 
 

@@ -14,7 +14,7 @@ from apps.browser.chromium.memory_watchdog import SuspectKill
 from apps.browser.diagnostics.collector import DiagnosticsCollector
 from apps.browser.execution.context_pool import ContextPool
 from apps.browser.execution.job_context import CLOSE_S, ContextKey, JobContext
-from apps.browser.execution.playwright_session import PlaywrightSession
+from apps.browser.execution.job_playwright import JobPlaywright
 from apps.browser.executors.base import Executor, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
@@ -108,7 +108,7 @@ class _AttemptRunner:
         self._diagnostics = DiagnosticsCollector(spec, self._monitor, builder)
         self._suspect_kill: SuspectKill | None = None
         self._tabs: Tabs | None = None
-        self._playwright = PlaywrightSession(job_context.playwright) if job_context.playwright else None
+        self._playwright = JobPlaywright(job_context.playwright) if job_context.playwright else None
         self._executor: Executor | None = None
         """Set once the context is ready, and a site may run in it."""
         self._session: storage_state.SessionStore | None = None

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from playwright.async_api import Frame, Locator
 
@@ -113,10 +114,11 @@ class AttachedExecutor(CaptureExecutor):
                 await self._check_page(step)
         self.step_number = None
 
-    def _get_timeout_s(self, step: Step | RecordedStep) -> float | None:
+    def _get_timeout_s(self, step: Any) -> float | None:
         raise NotImplementedError
 
-    async def _run_step(self, step: Step | RecordedStep) -> None:
+    async def _run_step(self, step: Any) -> None:
+        """Run a written or a recorded step, whichever this kind of job has."""
         raise NotImplementedError
 
     async def _settle_after_step(self) -> None:

@@ -6,8 +6,7 @@ from apps.browser.automation.attachment import Window
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.recorder.replay import Replay
 from apps.jobspec.outputs import Output
-from apps.jobspec.recording import BaseRecorded, RecordedStep
-from apps.jobspec.steps import Step
+from apps.jobspec.recording import RecordedStep
 
 
 class RecordingExecutor(AttachedExecutor):
@@ -20,12 +19,10 @@ class RecordingExecutor(AttachedExecutor):
         assert self._work.recording
         return Replay(self._work.recording, self._playwright, self._windows, self._spec)
 
-    def _get_timeout_s(self, step: Step | RecordedStep) -> float | None:
-        assert isinstance(step, BaseRecorded)
+    def _get_timeout_s(self, step: RecordedStep) -> float | None:
         return self._replay.get_timeout_s(step)
 
-    async def _run_step(self, step: Step | RecordedStep) -> None:
-        assert isinstance(step, BaseRecorded)
+    async def _run_step(self, step: RecordedStep) -> None:
         await self._replay.run_step(self.step_number or 0, step)
 
     async def _capture(self, output: Output) -> None:

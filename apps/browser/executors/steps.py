@@ -8,7 +8,7 @@ from playwright.async_api import Frame, Locator
 
 from apps.browser import failures
 from apps.browser.automation import locators
-from apps.browser.automation.errors import suppress_if, suppress_matching
+from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.page import conditions, evaluation, scrolling
@@ -17,7 +17,6 @@ from apps.browser.steps import downloads, element_conditions
 from apps.browser.steps.lookahead import Lookahead
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps
-from apps.jobspec.recording import BaseRecorded, RecordedStep
 from apps.jobspec.steps import Step
 
 EXPECT_S = 5
@@ -44,15 +43,13 @@ class StepsExecutor(AttachedExecutor):
             return Failure(ErrorKind.APPLICATION, "expectation_failed", self._expectation.last_mismatch)
         return await super().build_timeout_failure(code, summary)
 
-    def _get_timeout_s(self, step: Step | RecordedStep) -> float | None:
-        assert not isinstance(step, BaseRecorded)
+    def _get_timeout_s(self, step: Step) -> float | None:
         return step.timeout_s or (EXPECT_S if isinstance(step, steps.Expect) else None)
 
-    async def _run_step(self, step: Step | RecordedStep) -> None:
-        assert not isinstance(step, BaseRecorded)
+    async def _run_step(self, step: Step) -> None:
         page = self.tab.page
         # A window may close itself in response to a click, before the click has returned.
-        with suppress_if(lambda: page.is_closed and isinstance(step, steps.Click | steps.Press)):
+        with suppress_any_if(lambda: page.is_closed and isinstance(step, steps.Click | steps.Press)):
             frame = await self._find_frame(step)
             if selector := getattr(step, "selector", None):
                 self._awaited, self._target = f"`{selector}`", frame.locator(selector)
@@ -131,7 +128,7 @@ class StepsExecutor(AttachedExecutor):
     async def _extract(self, step: steps.Extract, target: Locator) -> None:
         while True:
             # Like Playwright's own wait for an element, this continues in the document that replaces the current one.
-            with contextlib.nullcontext() if step.all else suppress_matching(conditions.NAVIGATION_ERROR):
+            with contextlib.nullcontext() if step.all else suppress_any_matching(conditions.NAVIGATION_ERROR):
                 if await evaluation.extract(target.evaluate_all, step, self._builder):
                     return
             await locators.wait_for(target)

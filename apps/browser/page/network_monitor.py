@@ -15,6 +15,7 @@ from apps.browser.cdp.target import Target
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.asset_server import ORIGIN, missing_asset_failure
 from apps.browser.page.idle_detection import PageSources
+from apps.browser.page.network_idle import NetworkIdleTracker
 from apps.core.failures import ErrorKind, Failure
 from apps.egress.gate import Gate
 from apps.jobspec.attempt import AttemptSpec
@@ -43,6 +44,7 @@ class NetworkMonitor:
         self.activity = 0
         """Rises whenever a request that a capture waits for begins or ends."""
         self.sources = PageSources()
+        self.idleness = NetworkIdleTracker()
         self._spec = spec
         self._gate = gate
         self._builder = builder
@@ -59,6 +61,7 @@ class NetworkMonitor:
         gate.on_host_fault = self.abort
 
     def start(self, context: BrowserContext) -> None:
+        self.idleness.start(context)
         context.on("request", self._on_request)
         context.on("response", self._on_response)
         context.on("requestfinished", self.forget)

@@ -51,12 +51,13 @@ class _Blocker:
         context.on("request", self._on_request)
 
     def _handle(self, paused: PausedRequest) -> bool:
-        if paused.has_response or self._monitor.is_logging_in:
+        # A CORS preflight has the type XHR whatever it is for, and is sent only for a request that was let through.
+        if paused.has_response or self._monitor.is_logging_in or "Access-Control-Request-Method" in paused.headers:
             return False
         resource_type, network_id = paused.resource_type, paused.event.get("networkId")
         # The Fetch domain has one type for XMLHttpRequest, `fetch` and EventSource. The Network domain's event for the
         # request tells them apart, and may come later.
-        if resource_type in _SCRIPT_REQUEST_TYPES and network_id and not _is_preflight(paused):
+        if resource_type in _SCRIPT_REQUEST_TYPES and network_id:
             if not (request := self._requests.get(network_id)):
                 self._undecided[network_id] = paused
                 return True
@@ -69,10 +70,6 @@ class _Blocker:
         paused = self._undecided.pop(request.id, None)
         if paused and not any(rule.handle(paused) for rule in (self.rule, *self._other_rules)):
             paused.resume()
-
-
-def _is_preflight(paused: PausedRequest) -> bool:
-    return "Access-Control-Request-Method" in paused.headers
 
 
 def _add_headers(extra: dict[str, str], origins: set[str], monitor: NetworkMonitor, paused: PausedRequest) -> bool:

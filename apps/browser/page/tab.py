@@ -27,10 +27,9 @@ MAX_REFRESH_S = 5
 """A meta refresh to another page is followed if it waits no longer than this."""
 FONT_S = 3.2
 """Chromium hides text for three seconds while its font loads, and then draws it in another."""
-NETWORK_IDLE_S = 0.5
-"""The network is idle once the page has had no request open for this long."""
 
 _POLL_S = 0.1
+_NETWORK_IDLE_POLL_S = 0.02
 _START_S = 1
 _MIN_IDLE_CHECK_S = 0.012
 _LOAD_BLOCKING_TYPES = ("document", "script", "stylesheet", "image")
@@ -132,6 +131,9 @@ class Tab:
 
     def describe_delay(self) -> str | None:
         """Describe what keeps the page from loading, or return None if it has loaded."""
+        if self._loaded and self.until == "networkidle" and "networkidle" not in self._reached:
+            awaited = ", ".join(self.monitor.idleness.list_open_urls(self.page)[:3]) or "a pause between requests"
+            return f"The network was never idle. It was waiting for {awaited}."
         if self._loaded:
             return None
         if self._navigating or not self.url:
@@ -157,8 +159,8 @@ class Tab:
         return value
 
     async def _wait_for_network_idle(self) -> None:
-        while (left_s := self.context.requests.get_idle_since(self.page) + NETWORK_IDLE_S - time.monotonic()) > 0:
-            await asyncio.sleep(min(left_s, _POLL_S))
+        while not self.monitor.idleness.is_idle(self.page):
+            await asyncio.sleep(_NETWORK_IDLE_POLL_S)
         self._reached.add("networkidle")
 
     async def wait_for_redirect(self) -> None:

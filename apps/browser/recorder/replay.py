@@ -13,7 +13,7 @@ from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
 from apps.browser.automation.attachment import PlaywrightAttachment, Window
-from apps.browser.automation.errors import suppress_if, suppress_matching
+from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.page.evaluation import is_truthy
 from apps.browser.page.tab import Tab
@@ -86,7 +86,7 @@ class Replay:
         """Return false if the step's window has closed itself, which leaves nothing to close or release."""
         deadline = time.monotonic() + min(_WINDOW_S, (self.get_timeout_s(step) or math.inf) / 2)
         while True:
-            with suppress_matching(_TARGET_GONE_ERROR):
+            with suppress_any_matching(_TARGET_GONE_ERROR):
                 if await self._targets.find(step):
                     return True
             if step.target == MAIN or self._targets.latest(step.target) or time.monotonic() > deadline:
@@ -107,7 +107,8 @@ class Replay:
                 return await self._run_element_step(step, chains)
         frame, _ = await self._poll_frames(step, "the page", lambda *_: asyncio.sleep(0, True))
         window = self.windows.current
-        with suppress_if(lambda: window.tab.page.is_closed):  # a key may close the window before its call has returned
+        # A key may close the window before its call has returned.
+        with suppress_any_if(lambda: window.tab.page.is_closed):
             await self._run_frame_step(step, window, frame)
         return frame
 
@@ -189,7 +190,7 @@ class Replay:
         """Poll the step's frames until one has a result. They are looked up each time, as a page may replace them."""
         self.awaited = _describe_target(step)
         while True:
-            with suppress_matching(_TARGET_GONE_ERROR):
+            with suppress_any_matching(_TARGET_GONE_ERROR):
                 roots, results = await self._targets.find(step), {}
                 if not roots and (cause := self._monitor.get_error(step.target)):
                     raise JobFailed(self._monitor.get_load_failure(step.target, cause))
@@ -228,7 +229,7 @@ class Replay:
             await asyncio.sleep(_POLL_S)
         self.awaited = "the frame to load"
         if frame.parent_frame and not frame.is_detached():
-            with suppress_if(lambda: frame.is_detached() or frame.page.is_closed()):
+            with suppress_any_if(lambda: frame.is_detached() or frame.page.is_closed()):
                 await frame.wait_for_load_state(tab.until)
 
     def _listen(self, page: Page) -> None:

@@ -286,7 +286,7 @@ class RelayClient:
                 target.release()
 
         if self._is_auto_attaching and target.type in TOP_LEVEL_TYPES:
-            target.holds += 1
+            target.pause_count += 1
             self._held[target.id] = target
             self._root.post("Target.attachToTarget", {"targetId": target.id, "flatten": True}, release_if_not_attached)
 

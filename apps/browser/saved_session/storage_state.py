@@ -48,7 +48,6 @@ class SessionStore:
         if origins := {name: origin for name, origin in self._origins.items() if any(map(origin.get, _KINDS))}:
             async with self._serve_blank_pages(tab):
                 for name, origin in origins.items():
-                    await _open_origin(tab, name)
                     await self._write_origin(tab, name, origin)
                 await tab.goto("about:blank")
                 await tab.wait_for_load()
@@ -71,6 +70,7 @@ class SessionStore:
 
     async def _write_origin(self, tab: Tab, name: str, origin: dict[str, Any]) -> None:
         try:
+            await _open_origin(tab, name)
             lost = await tab.call(origin_storage.WRITE_STORAGE, json.dumps(origin))
         except BrowserError as error:
             if tab.session.unavailable_reason:

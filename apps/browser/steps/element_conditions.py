@@ -5,7 +5,7 @@ import asyncio
 from playwright.async_api import Frame, Locator
 
 from apps.browser.automation import locators
-from apps.browser.automation.errors import suppress_matching
+from apps.browser.automation.errors import suppress_any_matching
 from apps.browser.page import conditions
 from apps.browser.page.conditions import NAVIGATION_ERROR, POLL_S
 from apps.egress.url_parsing import url_matches
@@ -35,7 +35,7 @@ class Expectation:
 
     async def wait(self, frame: Frame) -> None:
         while True:
-            with suppress_matching(NAVIGATION_ERROR):
+            with suppress_any_matching(NAVIGATION_ERROR):
                 if not (mismatch := await self.find_mismatch(frame)):
                     return
                 self.last_mismatch = mismatch

@@ -55,7 +55,8 @@ EXIT_TIMEOUT_S = 2
 RESOURCES_CACHE_S = 0.2
 PREWARM_MIN_HEADROOM = 2
 """Contexts are opened in advance only while the host has this many times its emergency margin."""
-PREWARM_AFTER_S = 0.11
+NEXT_CONTEXT_AFTER_S = 0.11
+"""A job that runs alone for longer leaves a core free to open the next context. A simple capture has ended by then."""
 _BROWSER_FAILURE_CODES = (BROWSER_LOST.code, "context_failed")
 """A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
@@ -197,9 +198,10 @@ class Worker:
             function_marker.set_marker(self._function_marker, claim.lease.pk)
         reporter = AttemptReporter(claim, lease, self._database)
         hooks = AttemptHooks(partial(self._record_login_attempt, claim, lease), reporter.start_storing)
-        prewarm = asyncio.create_task(self._prewarm_on_spare_core(chromium, claim))
+        early_prewarm = asyncio.create_task(self._prewarm_if_alone(chromium, claim))
         outcome = await run_attempt(chromium, claim.spec, lease, self._context_pool, hooks)
-        is_prewarmed = not prewarm.cancel() and prewarm.result()
+        is_prewarmed = early_prewarm.done() and early_prewarm.result()
+        early_prewarm.cancel()
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
         # Drain before the report queues the job again, or the same browser could claim its next attempt too.
         if outcome.failure and outcome.failure.code in _BROWSER_FAILURE_CODES and not outcome.playwright_lost:
@@ -221,15 +223,16 @@ class Worker:
         self._memory.job_ended(claim)
         self._wakeup.set()
 
-    async def _prewarm_on_spare_core(self, chromium: Chromium, claim: Claim) -> bool:
-        """Open the next context while a job runs alone. A short job is over by then, and is not slowed down."""
-        await asyncio.sleep(PREWARM_AFTER_S)
-        return chromium.jobs == 1 and self._prewarm(claim)
+    async def _prewarm_if_alone(self, chromium: Chromium, claim: Claim) -> bool:
+        """Open the next context during a job, if no other job is running. Return true if none was."""
+        await asyncio.sleep(NEXT_CONTEXT_AFTER_S)
+        if is_alone := chromium.jobs == 1:
+            self._prewarm(claim)
+        return is_alone
 
-    def _prewarm(self, claim: Claim) -> bool:
-        if is_wanted := self._may_prewarm() and not claim.lease.job.is_proof:
+    def _prewarm(self, claim: Claim) -> None:
+        if self._may_prewarm() and not claim.lease.job.is_proof:
             self._context_pool.prepare_for(claim.spec)
-        return is_wanted
 
     def _may_prewarm(self) -> bool:
         return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM

@@ -125,7 +125,7 @@ async def _launch_and_screenshot(executable: Path) -> tuple[Chromium, bool]:
             async with asyncio.timeout(LAUNCH_S):
                 page = await (await chromium.browser.new_context(DeviceProfile())).new_page()
                 await page.session.send("Page.captureScreenshot")
-            with contextlib.suppress(JobFailed):
+            with chromium.driver.in_use(), contextlib.suppress(JobFailed):
                 has_driver = await ping(await chromium.driver.get())
         finally:
             await chromium.close()

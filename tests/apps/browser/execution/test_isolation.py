@@ -124,6 +124,23 @@ async def test_blocked_types_are_not_asked_for(job, site):
     assert [(visit.path, visit.headers["X-A"]) for visit in page_visits(site)] == [("/", "1"), ("/a.css", "1")]
 
 
+@pytest.mark.parametrize(("blocked", "expected"), [("xhr", ["fetched", "failed"]), ("fetch", ["failed", "loaded"])])
+async def test_xhr_and_fetch_are_blocked_apart_even_with_a_preflight(job, site, other_site, blocked, expected):
+    cors = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
+    other_site.pages |= {path: Reply("", headers=cors) for path in ("/fetch", "/xhr")}
+    script = """async base => [
+      await fetch(base + "fetch", {headers: {"X-A": "1"}}).then(() => "fetched", () => "failed"),
+      await new Promise(done => {
+        const request = new XMLHttpRequest();
+        request.onload = () => done("loaded"), request.onerror = () => done("failed");
+        request.open("GET", base + "xhr"), request.setRequestHeader("X-A", "1"), request.send();
+      }),
+    ]"""
+    route = RouteRules(allow_private=(site.address, other_site.address))
+    outcome = await job("hi", block=[blocked], route=route, steps=[evaluate(script, arg=other_site.url())])
+    assert (result(outcome)["value"], other_site.visits_to(f"/{blocked}")) == (expected, [])
+
+
 async def test_cookies_storage_and_cache_never_cross_contexts(job, site):
     site.add("/cached", Reply("kept", headers={"Cache-Control": "max-age=3600"}))
     look_then_leave = """async () => {

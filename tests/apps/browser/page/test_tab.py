@@ -184,6 +184,26 @@ async def test_networkidle_waits_for_a_late_answer(job, site):
     assert result(await job(late, wait_until="networkidle", steps=[evaluate("document.title")])) == {"value": "late"}
 
 
+async def test_networkidle_needs_each_frame_to_have_been_quiet_once(job, site):
+    site.pages |= {"/held": never, "/frame": "<script>onmessage = () => fetch('/held')</script>"}
+    steps = [
+        {"do": "goto", "url": site.url(), "wait_until": "networkidle"},
+        evaluate("frames[0].postMessage(1); fetch('/held'); 1"),
+        {"do": "goto", "url": site.url("/#next"), "wait_until": "networkidle"},
+    ]
+    assert result(await job("<iframe src=/frame></iframe>", steps=steps, timeout_s=30)) == {"value": 1}
+
+
+async def test_a_network_that_is_never_idle_is_named(job, site):
+    site.pages |= {"/held": never, "/frame": "<script>fetch('/held')</script>"}
+    outcome = await job("<iframe src=/frame></iframe>", wait_until="networkidle", output="content", timeout_s=5)
+    assert outcome.failure.message.endswith(f"The network was never idle. It was waiting for {site.url('/held')}.")
+
+
+async def test_a_missing_icon_is_no_failed_resource(job):
+    assert output(await job("<img src=/favicon.ico>", output="screenshot", fail_on=["resource_failed"]))
+
+
 @pytest.mark.parametrize("laid_out", ["<script>document.body.offsetWidth</script>", ""])
 async def test_a_font_that_never_answers_is_replaced(job, site, laid_out):
     site.add("/font.woff2", never)

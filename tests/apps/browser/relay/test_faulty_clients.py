@@ -149,7 +149,7 @@ async def test_a_popup_waits_for_its_client_until_that_disconnects(client, site)
     await client.post("Runtime.evaluate", client.page, expression="open('/popup', '', 'noopener')")
     attached = await client.event("Target.attachedToTarget")
     assert attached["waitingForDebugger"]
-    assert client.context.targets[attached["targetInfo"]["targetId"]].holds == 1
+    assert client.context.targets[attached["targetInfo"]["targetId"]].pause_count == 1
     assert not site.visits_to("/ran")
     client.websocket.transport.abort()
     assert await eventually(lambda: site.visits_to("/ran"))

@@ -116,8 +116,15 @@ async def test_a_service_worker_does_not_hold_up_saving(job, site):
     assert not outcome.session_uncertain
 
 
-async def test_a_session_that_the_browser_refuses_is_not_replaced(job):
-    outcome = await job("hi", session={"cookies": [{"name": "a", "value": "1"}]})
+@pytest.mark.parametrize(
+    "session",
+    [
+        {"cookies": [{"name": "a", "value": "1"}]},
+        {"origins": [{"origin": "no origin", "localStorage": [{"name": "a", "value": "1"}]}]},
+    ],
+)
+async def test_a_session_that_the_browser_refuses_is_not_replaced(job, session):
+    outcome = await job("hi", session=session)
     assert (cause(outcome), outcome.session, outcome.session_uncertain) == (
         ("application", "context_refused"),
         None,

@@ -9,7 +9,7 @@ from apps.browser.executors.selection import get_attached_executor
 from apps.browser.login.relogin import LoginExecutor
 
 
-class PlaywrightSession:
+class JobPlaywright:
     def __init__(self, attachment: PlaywrightAttachment) -> None:
         self.attachment = attachment
         self._trace: Trace | None = None
