@@ -51,13 +51,15 @@ class _Blocker:
         context.on("request", self._on_request)
 
     def _handle(self, paused: PausedRequest) -> bool:
-        # A CORS preflight has the type XHR whatever it is for, and is sent only for a request that was let through.
-        if paused.has_response or self._monitor.is_logging_in or "Access-Control-Request-Method" in paused.headers:
+        if paused.has_response or self._monitor.is_logging_in:
             return False
         resource_type, network_id = paused.resource_type, paused.event.get("networkId")
+        if "Access-Control-Request-Method" in paused.headers:
+            # A CORS preflight does not say which type it is for, so it is blocked only if both are.
+            resource_type = "xhr" if all(name in self._blocked for name in _SCRIPT_REQUEST_TYPES) else "other"
         # The Fetch domain has one type for XMLHttpRequest, `fetch` and EventSource. The Network domain's event for the
         # request tells them apart, and may come later.
-        if resource_type in _SCRIPT_REQUEST_TYPES and network_id:
+        elif resource_type in _SCRIPT_REQUEST_TYPES and network_id:
             if not (request := self._requests.get(network_id)):
                 self._undecided[network_id] = paused
                 return True

@@ -124,8 +124,15 @@ async def test_blocked_types_are_not_asked_for(job, site):
     assert [(visit.path, visit.headers["X-A"]) for visit in page_visits(site)] == [("/", "1"), ("/a.css", "1")]
 
 
-@pytest.mark.parametrize(("blocked", "expected"), [("xhr", ["fetched", "failed"]), ("fetch", ["failed", "loaded"])])
-async def test_xhr_and_fetch_are_blocked_apart_even_with_a_preflight(job, site, other_site, blocked, expected):
+@pytest.mark.parametrize(
+    ("blocked", "expected", "sent"),
+    [
+        (["xhr"], ["fetched", "failed"], {"OPTIONS /fetch", "GET /fetch", "OPTIONS /xhr"}),
+        (["fetch"], ["failed", "loaded"], {"OPTIONS /fetch", "OPTIONS /xhr", "GET /xhr"}),
+        (["xhr", "fetch"], ["failed", "failed"], set()),
+    ],
+)
+async def test_xhr_and_fetch_are_blocked_apart_even_with_a_preflight(job, site, other_site, blocked, expected, sent):
     cors = {"Access-Control-Allow-Origin": "*", "Access-Control-Allow-Headers": "*"}
     other_site.pages |= {path: Reply("", headers=cors) for path in ("/fetch", "/xhr")}
     script = """async base => [
@@ -137,8 +144,9 @@ async def test_xhr_and_fetch_are_blocked_apart_even_with_a_preflight(job, site, 
       }),
     ]"""
     route = RouteRules(allow_private=(site.address, other_site.address))
-    outcome = await job("hi", block=[blocked], route=route, steps=[evaluate(script, arg=other_site.url())])
-    assert (result(outcome)["value"], other_site.visits_to(f"/{blocked}")) == (expected, [])
+    outcome = await job("hi", block=blocked, route=route, steps=[evaluate(script, arg=other_site.url())])
+    assert result(outcome)["value"] == expected
+    assert {f"{visit.method} {visit.path}" for visit in other_site.visits} == sent
 
 
 async def test_cookies_storage_and_cache_never_cross_contexts(job, site):
