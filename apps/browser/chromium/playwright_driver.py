@@ -91,7 +91,8 @@ class PlaywrightDriver:
 
     @property
     def _has_died(self) -> bool:
-        return self.process is not None and not self.process.status()
+        # asyncio reaps the process as it exits. Its status could not be read while the worker has no free descriptor.
+        return self.process is not None and not psutil.pid_exists(self.process.pid)
 
     def _request_stop(self) -> None:
         if self._started and self._supervisor:

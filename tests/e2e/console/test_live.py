@@ -128,7 +128,8 @@ def _with_a_socket_of_ours(system, page):
     """Mock the page's WebSocket. Return a function that sends a message as web would, and waits for the reply."""
     sockets, answers = [], []
     page.route_web_socket(
-        re.compile("/admin/live"), lambda socket: (sockets.append(socket), socket.on_message(answers.append))
+        re.compile("/admin/live"),
+        lambda socket: (sockets.append(socket), socket.on_message(lambda message: answers.append(message))),
     )
     page.goto(system.url + JOBS)
 

@@ -129,7 +129,7 @@ def test_a_context_that_will_not_close_costs_its_browser_and_neighbours_get_a_bo
     (stuck_url, release), (slow_url, _) = held(site, "/stuck"), held(site, "/slow")
     stuck = submit(url=stuck_url, timeout_s=100)
     until(lambda: site.visits_to("/stuck"), 60)
-    (context,) = chromium.browser.contexts
+    context = chromium.browser.contexts[0]  # the next one may have been opened by now
     close = BrowserContext.close
     monkeypatch.setattr(
         BrowserContext, "close", lambda closing: asyncio.Event().wait() if closing is context else close(closing)
