@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class ReportModel(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)  # most processes use few of these
 
 
 class Distribution(ReportModel):

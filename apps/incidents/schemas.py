@@ -20,7 +20,11 @@ from apps.incidents.response.timeline import ComparableRun, TimelineEntry
 
 class OnCallSchema(BaseModel):
     model_config = ConfigDict(
-        use_attribute_docstrings=True, serialize_by_alias=True, use_enum_values=True, from_attributes=True
+        defer_build=True,
+        use_attribute_docstrings=True,
+        serialize_by_alias=True,
+        use_enum_values=True,
+        from_attributes=True,
     )
 
     def as_dict(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def test_each_process_loads_only_what_it_uses(tmp_path):
     launcher, agent, web = (set(line.split()) for line in output.splitlines())
     assert launcher & {"django.db.models", "pydantic"} == set()
     assert agent & (ONLY_FOR_JOBS | ONLY_FOR_WEB) == set()
-    assert web & {"playwright", "pypdf", "boto3"} == set()
+    assert web & {"playwright", "pypdf", "boto3", "authlib"} == set()
 
 
 def test_the_grace_that_others_allow_a_run_covers_its_ending():

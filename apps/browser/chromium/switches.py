@@ -72,6 +72,10 @@ _DISABLED_FEATURES = (
     # These spend CPU on a next navigation, which most contexts never make.
     "RenderDocument",
     "SpareRendererForSitePerProcess",
+    # The allocator's larger caches keep about 1 MB in each renderer, and make a short-lived one no faster.
+    "PartitionAllocLargeThreadCacheSize",
+    "PartitionAllocLargeEmptySlotSpanRing",
+    "PartitionAllocAdjustSizeWhenInForeground",
     # The full build's requests to Google as it starts.
     "OptimizationHints",
     "NetworkTimeServiceQuerying",

@@ -1,9 +1,9 @@
 """JavaScript that reads the state of a page, and helpers that other scripts share."""
 
 ELEMENTS = """
-  const elements = (root = document) => {
+  const elements = (root = document, selector = "*") => {
     const found = [], roots = [root];
-    for (const scope of roots) for (const element of scope.querySelectorAll("*")) {
+    for (const scope of roots) for (const element of scope.querySelectorAll(selector)) {
       found.push(element);
       if (element.shadowRoot) roots.push(element.shadowRoot);
     }
@@ -24,7 +24,9 @@ IS_BROKEN = """
 _GET_RENDER_STATE = f"""() => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
   document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
-  const all = elements(), images = all.filter(element => element.localName === "img");
+  // Reading an element is slow, so skip the most numerous of those that are no image and cannot have a shadow root.
+  const all = elements(document, ":not(tr, td, th, li, a, option, br, g, path, rect, circle, text)");
+  const images = all.filter(element => element.localName === "img");
   return {{
     rendering: document.fonts.status === "loading" || images.some(image => !image.complete || isBroken(image)),
     animating: ending(all).length > 0,

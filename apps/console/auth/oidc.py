@@ -1,7 +1,7 @@
 """The OpenID Connect client: the authorisation code flow, through Authlib.
 
 Nothing is cached between sign-ins, so the provider may change its keys and endpoints at any time, and an outage is
-noticed before the browser is redirected.
+noticed before the browser is redirected. Authlib is imported at the first sign-in, since most systems never need it.
 """
 
 import logging
@@ -12,9 +12,6 @@ from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import requests
-from authlib.common.errors import AuthlibBaseError
-from authlib.integrations.base_client.errors import InvalidIDTokenError, MismatchingIssuerError
-from authlib.integrations.django_client import OAuth
 
 from apps.core.errors import Forbidden, Refusal, Unavailable
 from apps.policies.oidc_settings import OidcProvider, is_secure_url
@@ -137,6 +134,8 @@ def get_groups(claims: Mapping[str, Any], name: str) -> list[str] | None:
 
 
 def _build_client(provider: OidcProvider) -> Any:
+    from authlib.integrations.django_client import OAuth  # noqa: PLC0415
+
     client = OAuth().register(
         "provider",
         issuer=provider.issuer,
@@ -158,6 +157,9 @@ def _build_client(provider: OidcProvider) -> Any:
 @contextmanager
 def _translate_errors(provider: OidcProvider) -> Iterator[None]:
     """Turn the errors of requests and Authlib into refusals that say what to fix."""
+    from authlib.common.errors import AuthlibBaseError  # noqa: PLC0415
+    from authlib.integrations.base_client.errors import InvalidIDTokenError, MismatchingIssuerError  # noqa: PLC0415
+
     prefix = f"The provider at {provider.issuer}"
     try:
         yield
