@@ -91,8 +91,13 @@ class PlaywrightDriver:
 
     @property
     def _has_died(self) -> bool:
-        # asyncio reaps the process as it exits. Its status could not be read while the worker has no free descriptor.
-        return self.process is not None and not psutil.pid_exists(self.process.pid)
+        # asyncio reaps the process as it exits. Unlike psutil, signal 0 works while the worker has no free descriptor.
+        try:
+            if self.process:
+                os.kill(self.process.pid, 0)
+        except (ProcessLookupError, PermissionError):
+            return True
+        return False
 
     def _request_stop(self) -> None:
         if self._started and self._supervisor:

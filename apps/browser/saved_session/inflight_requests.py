@@ -28,7 +28,7 @@ _LONG_POLL = re.compile(r"long[-_]?poll|transport=polling|/(poll|polling|cometd|
 
 class InflightRequests:
     def __init__(self, tabs: Tabs) -> None:
-        self._interceptor = tabs.interceptor
+        self._context, self._interceptor = tabs.context, tabs.interceptor
         self._open: dict[Request, float] = {}
         """Each with the time at which to treat it as finished, since the browser may never report that."""
         self._hosts: set[str] = set()
@@ -57,6 +57,8 @@ class InflightRequests:
         """Block new requests until the context closes. A busy or navigating page does not acknowledge that."""
         async with best_effort(_HOLD_S):
             await self._interceptor.add(InterceptionRule([{"urlPattern": "*"}], self._hold))
+            # A request can reach the site before its renderer reports it. This response follows any such report.
+            await self._context.send_to_targets(lambda _: [("Runtime.evaluate", {"expression": "0"})])
 
     def _hold(self, paused: PausedRequest) -> bool:
         """Leave a request paused, since a page whose request fails may log out."""

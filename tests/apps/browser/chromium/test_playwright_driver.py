@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import re
+import resource
 import signal
 import threading
 
@@ -304,3 +305,14 @@ async def test_closing_the_browser_leaves_no_process(chromium_path, folder, site
         await own.close()
     assert [ref for ref in family if ref.status()] == []
     assert cause(await running)[0] == "infrastructure"
+
+
+async def test_a_worker_with_no_free_descriptor_still_has_its_driver(chromium):
+    playwright = await chromium.driver.get()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        is_running = chromium.driver.is_running(playwright)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert is_running

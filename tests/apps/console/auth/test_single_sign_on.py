@@ -431,9 +431,7 @@ def test_the_local_admin_signs_in_while_the_provider_is_down(provider, admin, se
         assert sign_in_locally(with_password(admin).username).url == "/admin/"
 
 
-def test_only_web_imports_the_library():
-    modules = "apps.configuration.entries.registry, apps.runner.worker.loop"
-    loads = f"import django, sys; django.setup(); import {modules}; "
-    check = "sys.exit('authlib' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", loads + check]).returncode == 0
-    assert subprocess.run([sys.executable, "-c", f"{loads}import controlplane.urls; {check}"]).returncode == 1
+def test_no_process_imports_the_library_as_it_starts():
+    modules = "apps.configuration.entries.registry, apps.runner.worker.loop, controlplane.urls"
+    script = f"import django, sys; django.setup(); import {modules}; sys.exit('authlib' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
