@@ -308,7 +308,8 @@ async def test_closing_the_browser_leaves_no_process(chromium_path, folder, site
 
 
 async def test_a_worker_with_no_free_descriptor_still_has_its_driver(chromium):
-    playwright = await chromium.driver.get()
+    with chromium.driver.in_use():
+        playwright = await chromium.driver.get()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
