@@ -8,6 +8,7 @@ import sys
 import django.conf
 import pytest
 from hypothesis import settings
+from playwright.async_api import async_playwright
 
 from apps.core.units import MB
 from apps.machine.browser_builds import find_browser, store_build
@@ -84,6 +85,15 @@ def other_site():
 @pytest.fixture(scope="session")
 def chromium_path():
     return store_build(find_browser()).path
+
+
+@pytest.fixture(scope="module")
+async def playwright_browser(chromium_path):
+    """A browser that Playwright launched, with none of Loadline's code."""
+    async with async_playwright() as playwright:
+        running = await playwright.chromium.launch(executable_path=chromium_path)
+        yield running
+        await running.close()
 
 
 @pytest.fixture(scope="module", params=browsers.BUILDS)

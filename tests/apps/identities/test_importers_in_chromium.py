@@ -3,29 +3,21 @@
 import json
 
 import pytest
-from playwright.async_api import Error, async_playwright
+from playwright.async_api import Error
 
 from apps.identities.importers import parse_session
 from tests.support.factories.sessions import FORMATS, PLAIN, UNUSABLE
 from tests.support.gates import gate_for
 
 
-@pytest.fixture(scope="module")
-async def browser(chromium_path):
-    async with async_playwright() as playwright:
-        running = await playwright.chromium.launch(executable_path=chromium_path)
-        yield running
-        await running.close()
-
-
 @pytest.mark.parametrize("saved", FORMATS)
-async def test_a_site_gets_the_same_cookies_from_every_format(browser, site, saved):
+async def test_a_site_gets_the_same_cookies_from_every_format(playwright_browser, site, saved):
     site.add("/", "")
     site.add("/account", "")
     state = parse_session(saved().encode()).state
     async with (
         gate_for(site.address) as gate,
-        await browser.new_context(storage_state=state, proxy={"server": gate.proxy_url}) as context,
+        await playwright_browser.new_context(storage_state=state, proxy={"server": gate.proxy_url}) as context,
     ):
         page = await context.new_page()
 
@@ -40,8 +32,8 @@ async def test_a_site_gets_the_same_cookies_from_every_format(browser, site, sav
         assert await sent_to("eu.shop.localhost", "/") == {'wide="x y"'}
 
 
-async def test_chromium_holds_none_of_the_cookies_that_are_reported(browser):
-    async with await browser.new_context() as context:
+async def test_chromium_holds_none_of_the_cookies_that_are_reported(playwright_browser):
+    async with await playwright_browser.new_context() as context:
         for change, _ in UNUSABLE:
             try:
                 await context.add_cookies([PLAIN | change])
@@ -50,7 +42,7 @@ async def test_chromium_holds_none_of_the_cookies_that_are_reported(browser):
             assert (PLAIN | change)["domain"] not in [cookie["domain"] for cookie in await context.cookies()], change
 
 
-async def test_chromium_holds_every_cookie_that_is_kept(browser):
+async def test_chromium_holds_every_cookie_that_is_kept(playwright_browser):
     changes = [
         {"name": ""},
         {"name": " a b ", "value": ' "é, ☃"\\ '},
@@ -66,6 +58,6 @@ async def test_chromium_holds_every_cookie_that_is_kept(browser):
         *({"name": f"c{number}", "domain": "full.test"} for number in range(180)),
     ]
     session = parse_session(json.dumps([PLAIN | change for change in changes]).encode())
-    async with await browser.new_context(storage_state=session.state) as context:
+    async with await playwright_browser.new_context(storage_state=session.state) as context:
         held = await context.cookies()
     assert (session.dropped, len(held)) == ([], len(changes))

@@ -5,7 +5,6 @@ import json
 from importlib.metadata import version
 
 import pytest
-from playwright.async_api import async_playwright
 
 from apps.browser.saved_session.origin_storage import READ_SESSION_STORAGE, READ_STORAGE, WRITE_STORAGE
 from apps.identities.importers import parse_session
@@ -117,21 +116,13 @@ DESCRIBE = f"""async () => {{
 }}"""
 
 
-@pytest.fixture(scope="module")
-async def browser(chromium_path):
-    async with async_playwright() as playwright:
-        running = await playwright.chromium.launch(executable_path=chromium_path)
-        yield running
-        await running.close()
-
-
 @pytest.fixture
-async def new_page(browser, site):
+async def new_page(playwright_browser, site):
     """Return a function that opens an empty document of `site` in a new context."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def new_page(**options):
-            context = await stack.enter_async_context(await browser.new_context(**options))
+            context = await stack.enter_async_context(await playwright_browser.new_context(**options))
             page = await context.new_page()
             await page.goto(site.add("/", ""))
             return page
