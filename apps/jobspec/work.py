@@ -40,7 +40,13 @@ HeaderName = Annotated[str, Field(max_length=256), AfterValidator(_validate_head
 HeaderValue = Annotated[str, Field(max_length=16_384), AfterValidator(_validate_header_value)]
 ResourceType = Literal["image", "media", "font", "stylesheet", "script", "xhr", "fetch", "ping"]
 FatalWarning = Literal[
-    "resource_failed", "denied", "console_error", "content_clipped", "page_truncated", "selector_outdated"
+    "resource_failed",
+    "denied",
+    "console_error",
+    "content_clipped",
+    "page_truncated",
+    "not_settled",
+    "selector_outdated",
 ]
 Wait = Annotated[Condition, BeforeValidator(expand_selector, json_schema_input_type=Selector | Condition)]
 
@@ -67,14 +73,16 @@ class Work(Model):
     """In place of the profile's viewport."""
     scale: Annotated[float, Field(ge=0.1, le=8)] | None = None
     """Device pixels per CSS pixel, in place of the profile's."""
-    wait_until: LoadState = "load"
-    """The event that ends a navigation."""
+    wait_until: LoadState = "settled"
+    """What a navigation waits for. "settled" is the load event, and before a capture also what the page has pending."""
     wait_for: Wait | None = None
     """A selector or a condition to wait for after the first page has loaded, before any step."""
     headers: Annotated[dict[HeaderName, HeaderValue], Field(max_length=100)] = {}
     """Extra request headers, sent only to the origins of the URLs that the job names."""
     block: Annotated[list[ResourceType], Field(max_length=20)] = []
     """Types of resource that are not loaded."""
+    hide: Annotated[list[Selector], Field(max_length=100)] = []
+    """Selectors of elements to leave out of every capture."""
     media: Literal["screen", "print"] | None = None
     """The CSS media type. By default print for a PDF, and screen for all else."""
     dialogs: Literal["dismiss", "accept"] = "dismiss"

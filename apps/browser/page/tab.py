@@ -195,7 +195,7 @@ class Tab:
 
     @property
     def _loaded(self) -> bool:
-        load_state = "load" if self.until == "networkidle" else self.until
+        load_state = "domcontentloaded" if self.until == "domcontentloaded" else "load"
         return load_state in self._reached and not self._navigating and time.monotonic() >= self._expected_until
 
     async def wait_for_load(self) -> None:
