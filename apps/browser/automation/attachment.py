@@ -25,8 +25,8 @@ class Window(NamedTuple):
 
     tab: Tab
     page: Page
-    catch_up: Callable[[], Awaitable[None]]
-    """See `PlaywrightAttachment.catch_up`."""
+    wait_for_page_events: Callable[[], Awaitable[None]]
+    """See `PlaywrightAttachment.wait_for_page_events`."""
 
 
 class PlaywrightAttachment:
@@ -50,7 +50,7 @@ class PlaywrightAttachment:
         self._browser_session: CDPSession | None = None
         self._windows: dict[Page, Window] = {}
         self._changes = self._known_changes = 0
-        self._catching_up = asyncio.Lock()
+        self._round_trip_lock = asyncio.Lock()
 
     @property
     def is_disconnected(self) -> bool:
@@ -91,7 +91,7 @@ class PlaywrightAttachment:
         """Pair Playwright's pages with the job's tabs, and abort the job if the connection ends."""
         assert self._client
         self._tabs = tabs
-        self.first = self._windows[self._first_page] = Window(tabs.first, self._first_page, self.catch_up)
+        self.first = self._windows[self._first_page] = Window(tabs.first, self._first_page, self.wait_for_page_events)
         self._cleanup.callback(asyncio.create_task(self._abort_on_disconnect(self._client)).cancel)
 
     def detach(self) -> None:
@@ -115,12 +115,12 @@ class PlaywrightAttachment:
             session = await self.context.new_cdp_session(page)
             if not (tab := self._tabs.get((await session.send("Target.getTargetInfo"))["targetInfo"]["targetId"])):
                 raise failures.BrowserError(CLOSED_MESSAGE)
-            self._windows[page] = Window(tab, page, self.catch_up)
+            self._windows[page] = Window(tab, page, self.wait_for_page_events)
         return self._windows[page]
 
-    async def catch_up(self) -> None:
+    async def wait_for_page_events(self) -> None:
         """Wait until Playwright knows of each navigation and closed page that the worker has seen."""
-        async with self._catching_up:
+        async with self._round_trip_lock:
             if (changes := self._changes) > self._known_changes:
                 await self.round_trip()
                 self._known_changes = changes

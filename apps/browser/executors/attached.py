@@ -87,13 +87,13 @@ class AttachedExecutor(CaptureExecutor):
             await super()._wait_for(condition)
             return
         with translate_errors():
-            await self._playwright.catch_up()
+            await self._playwright.wait_for_page_events()
             await element_conditions.wait_for(self.window.page.main_frame, condition)
 
     async def _act(self) -> None:
         for number, step in enumerate(self._work.all_steps, 1):
             self.step_number = number
-            await self._playwright.catch_up()
+            await self._playwright.wait_for_page_events()
             if self._before_step:
                 await self._before_step(step)
             self._builder.outcome.acted |= step.acts
@@ -138,7 +138,7 @@ class AttachedExecutor(CaptureExecutor):
     async def _capture(self, output: Output) -> None:
         if isinstance(output, Screenshot) and output.selector:
             with translate_errors():
-                await self._playwright.catch_up()
+                await self._playwright.wait_for_page_events()
             await self._screenshot_in(self.window.page.main_frame, output, "screenshot", is_output=True)
         else:
             await super()._capture(output)

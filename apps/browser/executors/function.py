@@ -13,7 +13,7 @@ class FunctionExecutor(AttachedExecutor):
         if self.tab.page.main_frame.url != "about:blank":
             await self.tab.goto("about:blank")
             await self.tab.wait_for_load()
-        await self._playwright.catch_up()
+        await self._playwright.wait_for_page_events()
         if emulation.get_position(self._job.tabs.context.device):
             # Chromium's grant replaces all earlier ones, and Playwright repeats only those that it has made itself.
             await self._playwright.context.grant_permissions(["geolocation"])

@@ -34,7 +34,7 @@ async def shows_sign(window: Window, sign: Sign | None) -> bool:
         return False
     expected = steps.Expect(do="expect", **sign.model_dump(exclude_none=True))
     with contextlib.suppress(PlaywrightError):  # the page is navigating
-        await window.catch_up()
+        await window.wait_for_page_events()
         return await element_conditions.Expectation(expected).find_mismatch(window.page.main_frame) is None
     return False
 

@@ -248,7 +248,7 @@ class Replay:
 
 
 async def _run_probe(probe: Callable[[Tab, Frame], Awaitable[T]], window: Window, frame: Frame) -> T:
-    await window.catch_up()
+    await window.wait_for_page_events()
     return await probe(window.tab, frame)
 
 
