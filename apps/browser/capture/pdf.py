@@ -8,6 +8,7 @@ from typing import Any
 from apps.browser.capture import pdf_header_footer, pdf_iframes, print_layout
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
+from apps.browser.capture.scroll_through import load_whole_page
 from apps.browser.capture.secret_masking import mask_secrets
 from apps.browser.failures import job_failed
 from apps.browser.outcome_builder import OutcomeBuilder
@@ -39,7 +40,7 @@ async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: 
     # Set before printing, so that fonts and images that only the print style uses are waited for.
     await tab.page.set_media(media=media or "print")
     await print_layout.begin(tab)
-    await RenderWaiter(tab, options.animations).wait_for_page(math.inf)
+    await load_whole_page(tab, RenderWaiter(tab, options.animations), math.inf)
     redacted = await _redact_url_and_title(tab, builder)
     async with mask_secrets(tab, builder, links=True):
         data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), redacted)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from apps.browser.capture import iframes, stitch
 from apps.browser.capture.render_wait import RenderWaiter
+from apps.browser.capture.scroll_through import load_whole_page
 from apps.browser.capture.secret_masking import mask_secrets
 from apps.browser.chromium import memory_watchdog
 from apps.browser.failures import BrowserError, job_failed, limit_exceeded
@@ -131,7 +132,7 @@ class Screenshotter:
         if clip and clip == clip.intersect((await get_layout(self._tab))[1]):
             await waiter.wait_for_viewport()
             return clip
-        end = await waiter.wait_for_page(tallest)
+        end = await load_whole_page(self._tab, waiter, tallest)
         page, _ = await get_layout(self._tab)
         if clip:
             return _clip_to_page(self._tab, clip, page, "`clip`")
@@ -146,7 +147,7 @@ class Screenshotter:
         await element.wait_until_visible()
         await element.evaluate(_INTO_VIEW)
         if (size := await element.get_bounds()) and size.height > self._device.height:
-            await waiter.wait_for_page(math.inf)
+            await load_whole_page(self._tab, waiter, math.inf)
         else:
             await waiter.wait_for_viewport()
         if await scrolling.has_hidden_overflow(self._tab, element):
