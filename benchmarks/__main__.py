@@ -6,13 +6,16 @@ import inspect
 import io
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from benchmarks import approved_limit, backups, console, growth, large_jobs, memory, overload, resume, speed, web_limits
+from benchmarks.corpus import benchmark as corpus
 from benchmarks.support import hardware
 
 _BENCHMARKS = {
     "speed": speed.run,
+    "corpus": corpus.run,
     "overload": overload.run,
     "resume": resume.run,
     "memory": memory.run,
@@ -44,6 +47,8 @@ def _arguments() -> argparse.Namespace:
             flag = f"--{size.name.replace('_', '-')}"
             if isinstance(size.default, tuple):
                 sizes.add_argument(flag, nargs="+", choices=size.default, default=size.default, help="(all)")
+            elif size.default is None:
+                sizes.add_argument(flag, type=Path, metavar="PATH")
             else:
                 sizes.add_argument(flag, type=_positive, default=size.default, metavar="N", help=f"({size.default})")
     arguments = parser.parse_args()
@@ -87,7 +92,7 @@ def main() -> None:
         if not arguments.json:
             _print_table(name, results[name])
     if arguments.json:
-        print(json.dumps(results, indent=2))
+        print(json.dumps(results, indent=2, default=str))
 
 
 main()

@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
@@ -49,9 +50,12 @@ class Contender:
         self._process = process
 
     def shoot(self, url: str, jobs: int, at_once: int, pause_s: float = 0) -> Batch:
-        order = {"url": url, "jobs": jobs, "at_once": at_once, "pause_s": pause_s}
+        return Batch(**self.request({"url": url, "jobs": jobs, "at_once": at_once, "pause_s": pause_s}))
+
+    def request(self, order: dict[str, Any]) -> Any:
+        """Send the program one line of JSON, and return the line that it answers with."""
         print(json.dumps(order), file=self._process.stdin, flush=True)
-        return Batch(**json.loads(self._process.stdout.readline()))
+        return json.loads(self._process.stdout.readline())
 
 
 @contextmanager

@@ -3,11 +3,14 @@
 They go into the folder that CORPUS_LIBRARIES names, by default `build/corpus`.
 """
 
+import importlib
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
+from types import ModuleType
 
 from tests.support.system import CHECKOUT
 
@@ -30,6 +33,14 @@ def install() -> None:
         _run(sys.executable, "-m", "venv", VENV)
         _run(PYTHON, "-m", "pip", "install", "--quiet", "--requirement", _HERE / "requirements.txt")
         _mark_installed("requirements.txt")
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a package of the corpus's virtual environment. Loadline's own packages keep precedence."""
+    packages = sysconfig.get_path("platlib", "venv", {"platbase": str(VENV)})
+    if packages not in sys.path:
+        sys.path.append(packages)
+    return importlib.import_module(name)
 
 
 def _is_installed(manifest: str) -> bool:

@@ -28,14 +28,14 @@ _STREAMLIT_OPTIONS = [
     "--server.fileWatcherType=none",
     "--server.port",
 ]
-_PYTHON_APPS = {
+PYTHON_APPS = {
     "dash": _PythonApp([libraries.PYTHON, _APPS_FOLDER / "dash_app.py"]),
     "django-admin": _PythonApp([sys.executable, _APPS_FOLDER / "django_admin.py"], "/admin/auth/user/1/change/"),
     "streamlit": _PythonApp(
         [libraries.PYTHON, "-m", "streamlit", "run", _APPS_FOLDER / "streamlit_app.py", *_STREAMLIT_OPTIONS]
     ),
 }
-PAGES = tuple(sorted([*(file.stem for file in web_server.PAGES_FOLDER.glob("*.html")), *_PYTHON_APPS]))
+PAGES = tuple(sorted([*(file.stem for file in web_server.PAGES_FOLDER.glob("*.html")), *PYTHON_APPS]))
 # These are longer than the viewport, so their screenshots use `full_page`.
 LONG_PAGES = frozenset({"aos", "bootstrap", "dash", "django-admin", "gsap", "lazysizes"})
 
@@ -52,16 +52,16 @@ def serving(pages: Collection[str] = PAGES) -> Iterator[Corpus]:
     with ExitStack() as stack:
         addresses = list(stack.enter_context(web_server.serving()))
         urls = {page: f"http://{addresses[0]}/{page}" for page in pages}
-        for page in sorted(_PYTHON_APPS.keys() & set(pages)):
+        for page in sorted(PYTHON_APPS.keys() & set(pages)):
             addresses.append(stack.enter_context(_running(page)))
-            urls[page] = f"http://{addresses[-1]}{_PYTHON_APPS[page].path}"
+            urls[page] = f"http://{addresses[-1]}{PYTHON_APPS[page].path}"
         yield Corpus(urls, addresses)
 
 
 @contextmanager
 def _running(name: str) -> Iterator[str]:
     """Run a Python app in a temporary folder, and yield its address once it responds."""
-    app, port = _PYTHON_APPS[name], free_port()
+    app, port = PYTHON_APPS[name], free_port()
     url = f"http://127.0.0.1:{port}{app.path}"
     env = {key: value for key, value in os.environ.items() if key != "DJANGO_SETTINGS_MODULE"}
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:

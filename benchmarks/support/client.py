@@ -15,6 +15,8 @@ _PNG = b"\x89PNG"
 class Response(NamedTuple):
     status: int
     body: bytes
+    headers: dict[bytes, bytes]
+    """By name, in lower case."""
 
 
 def _is_png(response: Response) -> bool:
@@ -55,12 +57,12 @@ class Client:
         async with asyncio.timeout(_TIMEOUT_S):
             reader, writer, http = await self._connection()
             writer.write(b"".join(http.send(part) for part in (request, h11.Data(body), h11.EndOfMessage())))
-            status, parts = 0, []
+            status, response_headers, parts = 0, {}, []
             while not isinstance(event := http.next_event(), h11.EndOfMessage):
                 if event is h11.NEED_DATA:
                     http.receive_data(await reader.read(1 << 18))
                 elif isinstance(event, h11.Response):
-                    status = event.status_code
+                    status, response_headers = event.status_code, dict(event.headers)
                 else:
                     parts.append(event.data)
         if http.their_state is h11.DONE:
@@ -68,7 +70,7 @@ class Client:
             self._idle.append((reader, writer, http))
         else:
             writer.close()
-        return Response(status, b"".join(parts))
+        return Response(status, b"".join(parts), response_headers)
 
     async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, h11.Connection]:
         while self._idle:

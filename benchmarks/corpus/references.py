@@ -1,0 +1,40 @@
+"""Take each tool's reference captures after a long fixed wait, and keep them in a folder."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.corpus import comparison
+from benchmarks.corpus.captures import Target, Tool
+
+_AT_ONCE = 4
+
+
+class References:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def capture_missing(self, tool: Tool, targets: Sequence[Target], wait_s: int) -> None:
+        (self._folder / tool.name).mkdir(parents=True, exist_ok=True)
+        missing = [target for target in targets if not self.get_path(tool.name, target).exists()]
+        errors = []
+        for target, capture in zip(missing, tool.capture_references(missing, _AT_ONCE, wait_s), strict=True):
+            if capture.error:
+                errors.append(f"Could not take the {tool.name} reference of {target.name}: {capture.error}")
+                continue
+            path = self.get_path(tool.name, target)
+            path.with_suffix(".json").write_text(json.dumps({"warnings": sorted(capture.warnings)}))
+            comparison.to_image(capture.content).save(path)
+        if errors:
+            raise RuntimeError("\n".join(errors))
+
+    def get_path(self, tool: str, target: Target) -> Path:
+        return self._folder / tool / f"{target.name}.png"
+
+    def read_image(self, tool: str, target: Target) -> Image.Image:
+        return comparison.to_image(self.get_path(tool, target).read_bytes())
+
+    def read_warnings(self, tool: str, target: Target) -> set[str]:
+        return set(json.loads(self.get_path(tool, target).with_suffix(".json").read_text())["warnings"])
