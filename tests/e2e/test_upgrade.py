@@ -138,7 +138,7 @@ def stored(request):
         with system.client(token) as api:
             finished = {
                 "visit": submit(api, visit, **{"Idempotency-Key": "first"}),
-                "document": submit(api, DOCUMENT),
+                "document": submit(api, DOCUMENT | {"wait_until": "load"}, **{"Idempotency-Key": "second"}),
                 "account": submit(api, account),
                 "failed": submit(api, failing),
             }
@@ -147,6 +147,9 @@ def stored(request):
             deliveries = "SELECT count(*) FROM notifications_delivery WHERE ended_at IS NOT NULL"
             until(lambda: system.sql(deliveries) == [(3,)], PATIENCE_S)
             webhook_secret = api.get("webhook-secret").json()["secret"]
+            # Even a cancelled measurement has the conditions that keep evidence, and limits approved on it, current.
+            measurement = api.post("measurements?confirm=true", json={"class": "shop"}).raise_for_status().json()
+            assert api.post(f"measurements/{measurement['id']}/cancel").raise_for_status().json()["stale"] == []
         assert system.stop() == 0
 
         # With web alone, jobs stay queued.
@@ -157,7 +160,7 @@ def stored(request):
             paths = [f"jobs/{job_id}" for job_id in finished.values()]
             paths += [f"jobs/{job_id}/input" for job_id in (*finished.values(), *queued.values())]
             paths += ["routes/proxied", "profiles/madrid", "classes/shop", "identities/buyer", "users/on-call"]
-            answers = read_all(system, api, [*paths, "recurring-jobs/yearly"])
+            answers = read_all(system, api, [*paths, "recurring-jobs/yearly", f"measurements/{measurement['id']}"])
             files = {job_id: download(api, job_id) for job_id in finished.values()}
         assert all(files.values())
         assert "jobs_jobinput" in tables_holding(system.sql, PRIVATE)
@@ -187,6 +190,8 @@ def assert_everything_opens(stored, system):
         assert_contains(read_all(system, api, stored.answers), stored.answers)
         assert {job_id: download(api, job_id) for job_id in stored.files} == stored.files
         assert submit(api, stored.keyed_request, **{"Idempotency-Key": "first"}) == stored.finished["visit"]
+        with_load = DOCUMENT | {"wait_until": "load"}
+        assert submit(api, with_load, **{"Idempotency-Key": "second"}) == stored.finished["document"]
     assert "0 created, 0 changed" in system.cli("apply", "-", "--dry-run", input=stored.policy).stdout
     assert_admin_signs_in(system)
     assert tables_holding(system.sql, PRIVATE) == []

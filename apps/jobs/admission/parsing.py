@@ -6,7 +6,7 @@ import itertools
 import json
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -115,7 +115,18 @@ class Submission:
 
     def digest(self) -> str:
         """Return a hash of the job that does not depend on the order of its fields or on how its files were sent."""
-        fields = self.request.model_dump(mode="json", exclude_defaults=True, exclude={"html", "assets"})
+        return self._hash({"wait_until": self.request.wait_until})
+
+    def matching_digests(self) -> Iterator[str]:
+        """Yield each digest under which this job may have been stored."""
+        yield self.digest()
+        # Version 0.1.0 left out `wait_until` if it was missing or "load", which was the default.
+        if self.request.wait_until == "load" or "wait_until" not in self.request.model_fields_set:
+            yield self._hash({})
+
+    def _hash(self, wait_until: dict[str, str]) -> str:
+        exclude = {"html", "assets", "wait_until"}
+        fields = self.request.model_dump(mode="json", exclude_defaults=True, exclude=exclude) | wait_until
         files = {"": self.bundle.html, **self.bundle.assets} if self.bundle else {}
         hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         return hashlib.sha256(json.dumps([fields, hashes], sort_keys=True).encode()).hexdigest()

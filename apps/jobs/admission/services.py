@@ -89,7 +89,7 @@ def submit(
     if idempotency_key and batch_index is not None:
         idempotency_key += f"\t{batch_index}"  # a client's own key cannot contain a tab
     digest = submission.digest() if idempotency_key else ""
-    if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
+    if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, submission)):
         return earlier
 
     cache_key = (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
@@ -103,16 +103,16 @@ def submit(
             _enqueue(job, submission)
     except (IntegrityError, Overloaded):
         # A concurrent request with the same idempotency key may have committed first.
-        if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, digest)):
+        if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, submission)):
             return earlier
         raise
     return job
 
 
-def _find_by_idempotency_key(actor: User, key: str, digest: str) -> Job | None:
+def _find_by_idempotency_key(actor: User, key: str, submission: Submission) -> Job | None:
     rows = raw_sql.fetch_all(sql.JOB_BY_IDEMPOTENCY_KEY, [actor.pk, key])
     job = sql.JOB_WITHOUT_RESULT.read(iter(rows[0])) if rows else None
-    if job and not inputs.digest_matches(job.request_digest, digest):
+    if job and not any(inputs.digest_matches(job.request_digest, digest) for digest in submission.matching_digests()):
         raise IdempotencyConflict(f"This key belongs to the job {job}, which differs from this one.", "Idempotency-Key")
     return job
 

@@ -9,6 +9,7 @@ from apps.core import errors
 from apps.core.models import Event
 from apps.fleet.models import Host
 from apps.identities.models import Identity
+from apps.jobs import inputs
 from apps.jobs.models import Job
 from apps.policies import profile_approvals, releases
 from apps.policies.models import IsolationPolicy, Profile, Region, Release, Route, WorkloadClass
@@ -114,6 +115,23 @@ def test_a_key_belongs_to_one_job_of_one_submitter():
     assert submit(key="k", user=add_user("producer", submits_to=["default"])) != job
     with pytest.raises(errors.IdempotencyConflict, match=str(job.pk)):
         submit(key="k", url="https://site.example/other")
+
+
+@pytest.mark.parametrize("fields", [{}, {"wait_until": "load"}])
+def test_a_key_that_was_stored_while_load_was_the_default_still_finds_its_job(fields):
+    job = submit(key="k")
+    digest = "1697782bf0ded574e64287a489fa34e003f06aeb71389d658987315797ebc21b"  # what 0.1.0 computes for both
+    Job.objects.update(request_digest=inputs.keyed_digest(digest))
+    assert submit(key="k", **fields) == job
+    with pytest.raises(errors.IdempotencyConflict):
+        submit(key="k", wait_until="settled")
+
+
+@pytest.mark.parametrize(("first", "second"), [({}, {"wait_until": "load"}), ({"wait_until": "load"}, {})])
+def test_a_new_key_tells_load_from_the_default(first, second):
+    submit(key="k", **first)
+    with pytest.raises(errors.IdempotencyConflict):
+        submit(key="k", **second)
 
 
 @pytest.mark.django_db(transaction=True)
