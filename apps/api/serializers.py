@@ -11,8 +11,14 @@ from rest_framework.reverse import reverse
 
 from apps.core.failures import ErrorKind
 from apps.jobs import permissions as job_permissions
+from apps.jobs import warning_codes
 from apps.jobs.models import Artifact, Attempt, Job, JobQuerySet
 from apps.jobs.queue import wait_reasons
+
+INCOMPLETE_HELP = (
+    "It succeeded, but its result may be incomplete, because it has one of these warnings: "
+    f"{', '.join(f'`{code}`' for code in warning_codes.INCOMPLETE)}."
+)
 
 
 def related_name_field(relation: str, **options: Any) -> serializers.CharField:
@@ -84,6 +90,7 @@ class JobSummarySerializer(WithClassSerializer, serializers.ModelSerializer):
     waiting_for = serializers.SerializerMethodField()
     error = ErrorSerializer(allow_null=True)
     warnings = WarningSerializer(many=True)
+    incomplete = serializers.BooleanField(help_text=INCOMPLETE_HELP)
     artifacts = ArtifactSerializer(many=True, source="all_artifacts")
     attempts = AttemptSerializer(many=True, source="all_attempts")
     cancel_requested = serializers.SerializerMethodField()
@@ -94,7 +101,7 @@ class JobSummarySerializer(WithClassSerializer, serializers.ModelSerializer):
         fields = [
             *("id", "class_", "state", "waiting_for", "region", "profile", "identity", "submitter", "recurring_job"),
             *("retry_of", "retried_as", "created_at", "finished_at", "cancel_requested", "error", "warnings"),
-            *("artifacts", "artifacts_removed", "attempts"),
+            *("incomplete", "artifacts", "artifacts_removed", "attempts"),
         ]
 
     @staticmethod

@@ -17,7 +17,7 @@ from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Group, Host, Reservation
 from apps.identities.models import Identity
-from apps.jobs import inputs
+from apps.jobs import inputs, warning_codes
 from apps.policies.models import Boundary, Profile, Region, Release, Route, WorkloadClass
 
 
@@ -34,6 +34,10 @@ OPEN_STATES = [JobState.QUEUED, JobState.RUNNING]
 _IS_QUEUED = Q(finished_at=None) & ~Q(state="running")
 """The condition of the indexes that claims use. `sql.IS_QUEUED_FOR_CLAIMS` says why it is not `state="queued"`."""
 QUEUE_ORDER = ("queued_at", "created_at")
+_SUCCEEDED_WITH_WARNINGS = Q(state="succeeded") & ~Q(warnings=[])
+# The column is JSON text. A message cannot match the pattern, because its quotes are escaped.
+IS_INCOMPLETE = _SUCCEEDED_WITH_WARNINGS & Q(warnings__regex=f'"code": ?"({"|".join(warning_codes.INCOMPLETE)})"')
+"""`Job.incomplete` as a filter. Its first part is the condition of an index."""
 
 JOB_LIFECYCLE = StateMachine(
     "job",
@@ -148,6 +152,7 @@ class Job(models.Model):
                 Q(state__in=["running", "failed", "cancelled", "expired"]),
             ),
             _partial_index("job_newest_with_error", ["error_code", "created_at"], ~Q(error_code="")),
+            _partial_index("job_newest_with_warnings", ["created_at"], _SUCCEEDED_WITH_WARNINGS),
             _partial_index("job_queue", ["workload_class", "region", "queued_at"], Q(state="queued", trial_host=None)),
             _partial_index(
                 "job_front_of_queue",
@@ -193,6 +198,16 @@ class Job(models.Model):
     @property
     def has_ended(self) -> bool:
         return self.state not in OPEN_STATES
+
+    @property
+    def incomplete_codes(self) -> list[str]:
+        """The codes of the warnings that say that part of the page is missing. It is empty unless the job succeeded."""
+        codes = warning_codes.get_codes(self.warnings) if self.state == JobState.SUCCEEDED else []
+        return [code for code in codes if code in warning_codes.INCOMPLETE]
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.incomplete_codes)
 
 
 class Tally(models.Model):

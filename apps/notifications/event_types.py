@@ -111,6 +111,7 @@ MESSAGES = {
     RECOVERED: "The subscription {subject} has recovered.",
 }
 _TEST_MESSAGE = "This is a test of the subscription {subject}."
+_INCOMPLETE_MESSAGE = f"{_JOB} succeeded, but its result may be incomplete. Warnings: {{warnings}}."
 
 
 def matches(patterns: Iterable[str], kind: str) -> bool:
@@ -143,8 +144,14 @@ def format_message(kind: str, subject: str, data: Mapping[str, Any]) -> str:
     if len(words["action"].split()) == 1 and kind.startswith("alert."):
         words["action"] = f"Action: {words['action'].replace('_', ' ')}."
     words["command"] = words["command"] and f"Run: {words['command']}"
-    text = (_TEST_MESSAGE if kind == TEST else MESSAGES[kind]).format_map(words)
+    text = _get_template(kind, data).format_map(words)
     return " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+
+
+def _get_template(kind: str, data: Mapping[str, Any]) -> str:
+    if kind == "job.succeeded" and data.get("incomplete"):
+        return _INCOMPLETE_MESSAGE
+    return _TEST_MESSAGE if kind == TEST else MESSAGES[kind]
 
 
 def _format_value(value: Any) -> str:

@@ -4,6 +4,7 @@ import math
 import os
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ import httpx
 from controlplane.client.atomic_write import write_atomically
 from controlplane.client.concurrency import run_concurrently
 from controlplane.client.connection import Connection, OnRetry, Token
-from controlplane.client.errors import JobFailed, LoadlineError, NotEnded
+from controlplane.client.errors import IncompleteCaptureWarning, JobFailed, LoadlineError, NotEnded
 from controlplane.client.jobs import Artifact, Job
 from controlplane.client.request_body import Request, build_body, to_fields
 
@@ -118,22 +119,22 @@ class Client:
         return ended
 
     def screenshot(self, job: Request, **options: Any) -> bytes:
-        return self._capture("screenshot", job, options)
+        return self._fetch(self._capture("screenshot", job, options), httpx.Response.read)
 
     def pdf(self, job: Request, **options: Any) -> bytes:
-        return self._capture("pdf", job, options)
+        return self._fetch(self._capture("pdf", job, options), httpx.Response.read)
 
     def content(self, job: Request) -> bytes:
-        return self._capture("content", job, {})
+        return self._fetch(self._capture("content", job, {}), httpx.Response.read)
 
     def read(self, source: Job | Artifact) -> bytes:
         """Return the content of an artifact, or of a job's output."""
-        return self._connection.send("GET", _artifact_path(source), httpx.Response.read, {})
+        return self._fetch(source, httpx.Response.read)
 
     def download(self, source: Job | Artifact, path: str | os.PathLike[str]) -> Path:
         """Save an artifact, or a job's output. An existing file is replaced only once the download is complete."""
-        target, api_path = Path(path), _artifact_path(source)
-        self._connection.send("GET", api_path, lambda response: write_atomically(target, response.iter_bytes()), {})
+        target = Path(path)
+        self._fetch(source, lambda response: write_atomically(target, response.iter_bytes()))
         return target
 
     def lookup(self, path: str) -> dict[str, Any]:
@@ -163,13 +164,22 @@ class Client:
             for item, job, error in results
         )
 
-    def _capture(self, kind: str, job: Request, options: dict[str, Any]) -> bytes:
+    def _capture(self, kind: str, job: Request, options: dict[str, Any]) -> Job:
         fields = to_fields(job)
         output = fields.get("output") or {}
         output = dict(output) if isinstance(output, Mapping) else {"type": output}
         if output.setdefault("type", kind) != kind:
             raise LoadlineError("invalid", f"output.type: Must be {kind!r} here, or left out.", "output.type")
-        return self.read(self.run(fields | {"output": output | options}))
+        return self.run(fields | {"output": output | options})
+
+    def _fetch(self, source: Job | Artifact, read: Callable[[httpx.Response], T]) -> T:
+        """Request an artifact, and warn if it may be incomplete. The warning names the public method's caller."""
+        artifact = _get_output(source) if isinstance(source, Job) else source
+        if artifact.incomplete:
+            warnings.warn(IncompleteCaptureWarning.of(artifact), stacklevel=3)
+        # Not the artifact's `url`, which behind a proxy could send the token over HTTP or elsewhere.
+        path = f"{_job_path(artifact.job_id)}/artifacts/{quote(artifact.name, safe='')}"
+        return self._connection.send("GET", path, read, {})
 
     def _request_json(
         self, method: str, path: str, build: Callable[[Any], T], headers: Mapping[str, str], **body: Any
@@ -189,13 +199,10 @@ def _job_path(job: Job | str) -> str:
     return f"jobs/{quote(job.id if isinstance(job, Job) else str(job), safe='')}"
 
 
-def _artifact_path(source: Job | Artifact) -> str:
-    """Return the artifact's API path. Behind a proxy, its `url` could send the token over HTTP or elsewhere."""
-    if isinstance(source, Job):
-        if source.error:
-            raise JobFailed.of(source, source.error)
-        if source.output is None:
-            why = "it asked for none, or retention has removed it" if source.has_ended else "wait for it first"
-            raise LoadlineError("no_output", f"The job {source.id} has no output: {why}.")
-        source = source.output
-    return f"{_job_path(source.job_id)}/artifacts/{quote(source.name, safe='')}"
+def _get_output(job: Job) -> Artifact:
+    if job.error:
+        raise JobFailed.of(job, job.error)
+    if job.output is None:
+        why = "it asked for none, or retention has removed it" if job.has_ended else "wait for it first"
+        raise LoadlineError("no_output", f"The job {job.id} has no output: {why}.")
+    return job.output

@@ -1,8 +1,9 @@
-"""The exceptions that the client raises."""
+"""The exceptions that the client raises, and the Python warning that it issues."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 
-from controlplane.client.jobs import Job, JobError
+from controlplane.client.jobs import Artifact, Job, JobError
 
 
 class LoadlineError(Exception):
@@ -44,3 +45,25 @@ class NotEnded(LoadlineError):
     """The wait timed out, and the job is still queued or running."""
 
     job: Job
+
+
+class IncompleteCaptureWarning(UserWarning):
+    """A file was read or saved whose job succeeded, but with a warning that part of the page is missing."""
+
+    artifact: Artifact
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> "IncompleteCaptureWarning":
+        first_messages: dict[str, str] = {}
+        for job_warning in artifact.warnings:
+            first_messages.setdefault(job_warning.code, job_warning.message)
+        causes = " ".join(f"{code}: {message}" for code, message in first_messages.items())
+        text = f"{artifact.name} of the job {artifact.job_id} may be incomplete. {causes}"
+        # The messages quote the page, and Python prints a warning to the terminal.
+        warning = cls("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text))
+        warning.artifact = artifact
+        return warning
+
+
+# By default Python remembers each text that it has shown, and these differ for every job. A program's filters go first.
+warnings.simplefilter("always", IncompleteCaptureWarning, append=True)

@@ -7,12 +7,22 @@ State = Literal["queued", "running", "succeeded", "failed", "cancelled", "expire
 
 
 @dataclass(frozen=True)
+class JobWarning:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Artifact:
     job_id: str
     name: str
     content_type: str
     bytes: int
     purpose: str
+    incomplete: bool = False
+    """Its job's `incomplete`. It is false for a diagnostic."""
+    warnings: tuple[JobWarning, ...] = field(default=(), repr=False)
+    """Its job's warnings."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,6 @@ class JobError:
     message: str
     step: int | None
     status: int | None
-
-
-@dataclass(frozen=True)
-class JobWarning:
-    code: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -41,22 +45,34 @@ class Job:
     artifacts: tuple[Artifact, ...]
     document: dict[str, Any] = field(repr=False)
     """The API's whole response, including `attempts` and the other fields that have no attribute."""
+    incomplete: bool = False
+    """It succeeded, but one of its `warnings` says that part of the page was not loaded or not captured."""
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> "Job":
-        error = document["error"]
+        error, incomplete = document["error"], bool(document.get("incomplete"))
+        warnings = tuple(JobWarning(warning["code"], warning["message"]) for warning in document["warnings"])
         return cls(
             id=document["id"],
             state=document["state"],
             waiting_for=document["waiting_for"],
             result=document["result"] or {},
             error=error and JobError(error["kind"], error["code"], error["message"], error["step"], error["status"]),
-            warnings=tuple(JobWarning(warning["code"], warning["message"]) for warning in document["warnings"]),
+            warnings=warnings,
             artifacts=tuple(
-                Artifact(document["id"], file["name"], file["content_type"], file["bytes"], file["purpose"])
+                Artifact(
+                    job_id=document["id"],
+                    name=file["name"],
+                    content_type=file["content_type"],
+                    bytes=file["bytes"],
+                    purpose=file["purpose"],
+                    incomplete=incomplete and file["purpose"] != "diagnostic",
+                    warnings=warnings,
+                )
                 for file in document["artifacts"]
             ),
             document=document,
+            incomplete=incomplete,
         )
 
     @property

@@ -81,7 +81,7 @@ class ListRun:
 
     def _row(self, item: ListItem) -> Row:
         recorded = self._transient_failures.get(item.fingerprint) or self.journal.get(item.fingerprint)
-        result = recorded or results.serialize_result(None, [])
+        result = results.serialize_result(None, []) | (recorded or {})
         row = {"line": item.line, "url": item.job.get("url")} | result
         row.pop("stem", None)
         return row | {"files": [str(self.folder / name) for name in result["files"]]}

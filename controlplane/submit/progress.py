@@ -21,6 +21,11 @@ def print_line(text: str) -> None:
     sys.stderr.write(f"{escape_unprintable(text)}\n")
 
 
+def print_warnings(result: dict[str, Any], prefix: str = "") -> None:
+    for warning in result["warnings"]:
+        print_line(f"{prefix}warning: {warning['code']}: {warning['message']}")
+
+
 class RetryReporter:
     """Prints why the client is waiting to retry, at most once in 30 s for each error code."""
 
@@ -44,31 +49,34 @@ def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None
             failed += bool(row["error"])
             bar.update(task, completed=count, description=f"{failed} failed" if failed else "")
             prefix = f"line {row['line']}" if is_terminal else f"[{count}/{total}] line {row['line']}"
-            for warning in row["warnings"]:
-                print_line(f"{prefix}: warning: {warning['message']}")
+            print_warnings(row, f"{prefix}: ")
             if row["error"]:
                 print_line(f"{prefix}: {row['error']['code']}: {row['error']['message']}")
             elif not is_terminal:
-                print_line(f"{prefix}: {', '.join(row['files']) or 'succeeded'}")
+                note = " (may be incomplete)" if row["incomplete"] else ""
+                print_line(f"{prefix}: {', '.join(row['files']) or 'succeeded'}{note}")
 
 
 def count_results(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    total, succeeded, errors = 0, 0, Counter[str]()
+    total, succeeded, incomplete, errors = 0, 0, 0, Counter[str]()
     for row in rows:
         total += 1
         if row["error"]:
             errors[row["error"]["code"]] += 1
         elif row["state"]:
             succeeded += 1
+            incomplete += row["incomplete"]
     failed = errors.total()
     left = total - succeeded - failed
-    return {"total": total, "succeeded": succeeded, "failed": failed, "left": left, "errors": dict(errors)}
+    counts = {"total": total, "succeeded": succeeded, "incomplete": incomplete, "failed": failed, "left": left}
+    return {**counts, "errors": dict(errors)}
 
 
 def format_summary(counts: dict[str, Any]) -> str:
     causes = ", ".join(f"{count} {code}" for code, count in Counter(counts["errors"]).most_common())
     parts = [
         f"{counts['succeeded']} of {counts['total']} succeeded",
+        counts["incomplete"] and f"{counts['incomplete']} of them may be incomplete",
         counts["failed"] and f"{counts['failed']} failed ({causes})",
         counts["left"] and f"{counts['left']} left",
     ]

@@ -1,5 +1,6 @@
 """Download a job's artifacts, and serialise its result for the output and the journal."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +21,8 @@ def safe_file_name(name: str) -> str:
 def download_artifacts(client: Client, job: Job, get_path: Callable[[Artifact], Path]) -> None:
     for artifact in job.artifacts:
         try:
-            client.download(artifact, get_path(artifact))
+            # The command prints the job's warnings itself, so the client must not repeat them.
+            client.download(dataclasses.replace(artifact, incomplete=False), get_path(artifact))
         except OSError as error:
             message = f"The job {job.id} has ended, but {get_path(artifact)} could not be saved: {error.strerror}."
             raise Invalid(message) from None
@@ -28,7 +30,8 @@ def download_artifacts(client: Client, job: Job, get_path: Callable[[Artifact], 
 
 def serialize_result(job: Job | None, files: list[str], error: LoadlineError | None = None) -> dict[str, Any]:
     document = job.document if job else {"warnings": []}
-    result = {name: document.get(name) for name in ("id", "state", "result", "warnings", "error")} | {"files": files}
+    result = {name: document.get(name) for name in ("id", "state", "result", "warnings", "error")}
+    result |= {"incomplete": bool(job and job.incomplete), "files": files}
     return result | {"error": serialize_error(error)} if error else result
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from django.http import HttpResponseBase
-from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from apps.api import problems
+from apps.api import job_headers, problems
 from apps.api.deferred_response import DeferredResponse
 from apps.api.parsers import read_upload
 from apps.api.views.base import get_user
@@ -56,9 +56,7 @@ def _build_response(cancel: Callable[[], None] | None, job: "job_selectors.JobWi
         response = downloads.build_response(job.output)
     else:
         raise NotFound("The class's retention has removed the job's output.")
-    response["Loadline-Job"] = str(job.pk)
-    response["Loadline-Warnings"] = ", ".join(dict.fromkeys(warning["code"] for warning in job.warnings))
-    return response
+    return job_headers.add_job_headers(response, job)
 
 
 def _build_view(output_type: str, summary: str, *content_types: str) -> type[CaptureView]:
@@ -69,11 +67,7 @@ def _build_view(output_type: str, summary: str, *content_types: str) -> type[Cap
         tags=["captures"],
         request=JOB_BODY,
         responses={(200, content_type): bytes for content_type in content_types},
-        parameters=[
-            IDEMPOTENCY_KEY,
-            OpenApiParameter("Loadline-Job", str, "header", description="The job's id.", response=[200]),
-            OpenApiParameter("Loadline-Warnings", str, "header", description="Its warnings' codes.", response=[200]),
-        ],
+        parameters=[IDEMPOTENCY_KEY, *job_headers.SCHEMA],
     )
     return extend_schema_view(post=schema)(type(output_type.title(), (CaptureView,), {"output_type": output_type}))
 

@@ -16,6 +16,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
+from apps.api import job_headers
 from apps.api.deferred_response import DeferredResponse
 from apps.api.filters import WithClassFilterSet
 from apps.api.parsers import REASON, parse_confirm_and_reason, read_upload
@@ -28,7 +29,7 @@ from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import JobRequest
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import Job, JobInput, JobState
+from apps.jobs.models import IS_INCOMPLETE, Job, JobInput, JobState
 
 MAX_WAIT_S = 3600
 
@@ -75,9 +76,15 @@ class JobFilters(WithClassFilterSet):
     recurring_job = _RelatedNameFilter("recurring_job__name")
     submitter = _RelatedNameFilter("submitter__username")
     error_code = filters.CharFilter()
+    incomplete = filters.ChoiceFilter(
+        choices=[("true", "Succeeded, but may be incomplete"), ("false", "Every other job")], method="filter_incomplete"
+    )
     created_after = filters.IsoDateTimeFilter("created_at", "gte")
     created_before = filters.IsoDateTimeFilter("created_at", "lt")
     class_ = _RelatedNameFilter("workload_class__name")
+
+    def filter_incomplete(self, jobs: QuerySet[Job], name: str, value: str) -> QuerySet[Job]:
+        return jobs.filter(IS_INCOMPLETE if value == "true" else ~IS_INCOMPLETE)
 
 
 def _parse_prefer_wait(request: Request) -> float:
@@ -163,10 +170,13 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
             raise NotFound("The class's retention has removed the job's input.")
         return Response(stored.summary())
 
-    @extend_schema(parameters=[OpenApiParameter("name", str, "path")], responses=DOWNLOAD_RESPONSES)
+    @extend_schema(
+        parameters=[OpenApiParameter("name", str, "path"), *job_headers.SCHEMA], responses=DOWNLOAD_RESPONSES
+    )
     @action(detail=True, url_path="artifacts/(?P<name>[^/]+)")
     def artifact(self, request: Request, pk: str, name: str) -> Any:
         """Download an artifact."""
         job = self._get_job()
         permissions.require_content_access(get_user(request), job)
-        return downloads.build_response(get_object_or_404(job.artifacts.all(), name=name))
+        response = downloads.build_response(get_object_or_404(job.artifacts.all(), name=name))
+        return job_headers.add_job_headers(response, job)

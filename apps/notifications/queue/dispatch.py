@@ -15,6 +15,7 @@ from apps.core.events import event_log
 from apps.core.models import Event, EventReader
 from apps.egress.url_parsing import get_target
 from apps.identities.models import Identity
+from apps.jobs import warning_codes
 from apps.jobs.models import Job, JobInput
 from apps.notifications import event_types, subscription_health
 from apps.notifications.models import Delivery, Receiver, Subscription, Term
@@ -104,8 +105,10 @@ def _load_jobs(events: Sequence[Event], wanted: set[str]) -> dict[str, tuple[dic
     if not any(event.kind in wanted for event in ended):
         jobs = jobs.filter(input__encrypted_webhook__isnull=False)
     by_id, webhooks = {}, dict(_load_webhook_urls(jobs))
-    for pk, *values in jobs.values_list("pk", *_JOB_FIELDS.values()):
+    for pk, warnings, *values in jobs.values_list("pk", "warnings", *_JOB_FIELDS.values()):
         facts = dict(zip(_JOB_FIELDS, values, strict=True))
+        incomplete = Job(state=facts["state"], warnings=warnings).incomplete
+        facts |= {"warnings": warning_codes.get_codes(warnings), "incomplete": incomplete}
         facts |= {"id": str(pk), "retry_of": facts["retry_of"] and str(facts["retry_of"])}
         by_id[str(pk)] = facts, webhooks.get(pk)
     return by_id

@@ -94,8 +94,7 @@ class Command(BaseCommand):
             job = single_job.submit(client, fields)
             self._job_id = job.id
             outcome = single_job.wait_and_download(client, job, options["output"])
-        for warning in outcome["warnings"]:
-            print_line(f"warning: {warning['message']}")
+        progress.print_warnings(outcome)
         if options["json"]:
             self._print(outcome)
         else:
@@ -105,7 +104,8 @@ class Command(BaseCommand):
                 self.stdout.write(file)
         if error := outcome["error"]:
             raise Refusal(f"The job {job.id} ended as {error['code']}: {error['message']}")
-        print_line(f"The job {job.id} succeeded.")
+        caveat = ", but its result may be incomplete. See the warnings above" if outcome["incomplete"] else ""
+        print_line(f"The job {job.id} succeeded{caveat}.")
 
     def _submit_list(self, entries: list[ListedJob], options: dict[str, Any]) -> None:
         if options["assets"]:

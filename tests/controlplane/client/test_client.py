@@ -9,7 +9,7 @@ import traceback
 
 import pytest
 
-from controlplane.client import Client, LoadlineError, Refused, Unreachable
+from controlplane.client import Client, IncompleteCaptureWarning, LoadlineError, Refused, Unreachable
 from tests.support.servers.sites import Reply
 from tests.support.system import CHECKOUT
 
@@ -163,3 +163,38 @@ def test_map_ends_when_no_job_could_pass(site, client):
     with pytest.raises(Refused, match="unauthenticated"):
         list(client.map(itertools.repeat("https://example.com"), in_flight=2))
     assert len(site.visits) == 2
+
+
+def with_warnings(site, *, incomplete):
+    files = [
+        {"name": name, "content_type": "image/png", "bytes": 5, "purpose": purpose}
+        for name, purpose in (("page.png", "output"), ("console.json", "diagnostic"))
+    ]
+    for file in files:
+        site.add(f"{JOBS}/7/artifacts/{file['name']}", "whole")
+    messages = [{"code": "not_settled", "message": text} for text in ("/feed\x1b[2J was open.", "Another.")]
+    site.add(JOBS, job(artifacts=files, warnings=messages, incomplete=incomplete, artifacts_removed=False))
+
+
+def test_each_call_that_gives_only_a_file_warns_its_caller_if_the_file_may_be_incomplete(site, client, tmp_path):
+    with_warnings(site, incomplete=True)
+    ended = client.run("https://example.com")
+    assert ended.incomplete
+    with pytest.warns(IncompleteCaptureWarning) as caught:
+        captures = [call("https://example.com") for call in (client.screenshot, client.pdf, client.content)]
+        captures += [client.read(ended), client.read(ended.output), client.download(ended, tmp_path / "a").read_bytes()]
+        client.read(ended.artifacts[1])
+    assert captures == [b"whole"] * 6
+    text = r"page.png of the job 7 may be incomplete. not_settled: /feed\x1b[2J was open."
+    assert [(str(warning.message), warning.filename) for warning in caught] == [(text, __file__)] * 6
+    assert caught[0].message.artifact == ended.output
+
+
+@pytest.mark.filterwarnings("error::controlplane.client.IncompleteCaptureWarning")
+def test_the_warning_can_be_made_an_error_and_a_complete_capture_has_none(site, client, tmp_path):
+    with_warnings(site, incomplete=False)
+    assert client.screenshot("https://example.com") == b"whole"
+    with_warnings(site, incomplete=True)
+    with pytest.raises(IncompleteCaptureWarning):
+        client.download(client.run("https://example.com"), tmp_path / "page.png")
+    assert list(tmp_path.iterdir()) == []

@@ -14,6 +14,7 @@ from controlplane.client import Artifact
 from controlplane.management.commands import submit
 from controlplane.submit import journal, sources
 from controlplane.submit.job_list import ListItem
+from tests.controlplane.client.test_client import TOKEN, with_warnings
 from tests.support.commands import command
 
 A, B = "https://a.example/x?q=1#top", "https://b.example/"
@@ -165,3 +166,22 @@ def test_a_damaged_journal_is_not_taken_for_a_fresh_start(tmp_path):
     (tmp_path / journal.FILE_NAME).write_text("notes\n")
     with pytest.raises(Conflict, match="Line 1"):
         journal.Journal(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::controlplane.client.IncompleteCaptureWarning")
+def test_an_incomplete_capture_is_saved_and_reported_also_by_a_later_run(read, site, monkeypatch, capsys):
+    monkeypatch.setenv("LOADLINE_TOKEN", TOKEN)
+    with_warnings(site, incomplete=True)
+    read("urls.txt", B)
+    server = ("--server", site.url(), "--patience", "0")
+
+    assert json.loads(command("submit", B, "-o", "page.png", "--json", *server))["incomplete"] is True
+    assert capsys.readouterr().err.splitlines() == [
+        r"warning: not_settled: /feed\x1b[2J was open.",
+        "warning: not_settled: Another.",
+        "The job 7 succeeded, but its result may be incomplete. See the warnings above.",
+    ]
+    assert command("submit", "urls.txt", *server).startswith("1 of 1 succeeded, 1 of them may be incomplete.")
+    assert capsys.readouterr().err.endswith(" (may be incomplete)\n")
+    again = json.loads(command("submit", "urls.txt", "--json", *server))
+    assert (again["earlier"], again["incomplete"], again["jobs"][0]["incomplete"]) == (1, 1, True)

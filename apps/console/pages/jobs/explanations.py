@@ -1,4 +1,4 @@
-"""Explanations of why a job waits or has failed, with advice for each error code."""
+"""Explanations of why a job waits, has failed or may be incomplete, with advice for each code."""
 
 from apps.core.failures import ErrorKind
 from apps.jobs.queue.wait_reasons import WaitingFor
@@ -32,6 +32,27 @@ ERROR_KINDS = {
         "Run it again. If this repeats, look at the host of its last attempt.",
     ),
 }
+_NOT_SETTLED_ADVICE = (
+    "If what was pending adds content, wait for that content with wait_for, and raise timeout_s if need be. "
+    'If it adds none, set wait_until to "load".'
+)
+INCOMPLETE_WARNINGS = {
+    "not_settled": ("The page was still loading or changing when the wait for it ended.", _NOT_SETTLED_ADVICE),
+    "resource_failed": ("Something that the page asked for did not load.", "Check the addresses in the warnings."),
+    "denied": (
+        "The page asked for an address that the route does not allow.",
+        "If the page needs that address, ask an admin to allow it on the route.",
+    ),
+    "content_clipped": (
+        "Part of the content is behind a scroll bar, or beyond the page or the paper.",
+        "Try a larger viewport or paper.",
+    ),
+    "page_truncated": (
+        "The page kept growing or stopped its own loading, so its end is missing.",
+        "To load more of a page that grows, add scroll steps.",
+    ),
+}
+"""The cause and the advice for each code in `warning_codes.INCOMPLETE`."""
 _ADVICE_BY_CODES = {
     "http_error": "Check the address and the login. To capture an error page, list its status in accept_status.",
     "not_a_page": "The address is a file. Fetch it with a download step.",
@@ -40,6 +61,7 @@ _ADVICE_BY_CODES = {
     "script_error result_invalid": "Correct the step's script. Its value must be JSON.",
     "too_large_for_jpeg": "Ask for a PNG, or for a part of the page.",
     "resource_failed console_error content_clipped page_truncated": "Mend the page, or take this code out of fail_on.",
+    "not_settled": f"{_NOT_SETTLED_ADVICE} To accept the page as it is, take this code out of fail_on.",
     "selector_outdated": "Record the journey again, or take this code out of fail_on.",
     "page_crashed": "The page may need too much memory. Try a smaller part of it, or block images and media.",
     "unknown_secret": "Ask the class's owner to set that secret on the identity.",
@@ -55,7 +77,7 @@ _ADVICE_BY_CODES = {
     "no_content": "The site sent no page for that address. Check it.",
     "capture_failed": "Change the output's options, as the message says.",
     "page_closed": "The page closed its own window. End the job before the step that makes it do so.",
-    "page_failed": "Wait until the page has settled, and run it again. The console's diagnostics may say more.",
+    "page_failed": "Run it again. If this repeats, add console to the job's diagnostics, which may say more.",
     "context_refused": "Check the profile and the job's cookies, or import the identity's session again.",
     "timeout": "Check that what it waited for does appear. If the site is only slow, raise the job's timeout_s.",
     "step_timeout": "Check that what the step waited for does appear. If the site is only slow, raise its timeout_s.",
@@ -88,6 +110,7 @@ _ADVICE_BY_CODES = {
 }
 _ADVICE_BY_CODE = {code: advice for codes, advice in _ADVICE_BY_CODES.items() for code in codes.split()}
 _TITLE_BY_CODE = {
+    "not_settled": "The page did not finish loading",
     "login_required": "Its identity is not logged in",
     "function_failed": "The class's Python function raised an error",
     "function_missing": "The host cannot load the class's Python function",

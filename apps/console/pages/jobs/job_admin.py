@@ -13,7 +13,7 @@ from django.urls import URLPattern
 
 from apps.capacity.models import Measurement
 from apps.console.components import cells
-from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
+from apps.console.components.changelist import CLASS_FILTER, condition_filter, name_filter, state_filter
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.pages.base_admin import READ_METHODS, ConsoleAdmin, redirect_to
@@ -29,12 +29,12 @@ from apps.jobs import permissions as job_permissions
 from apps.jobs.admission import manual_retry
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import Job, JobQuerySet, JobState
+from apps.jobs.models import IS_INCOMPLETE, Job, JobQuerySet, JobState
 from apps.jobs.queue import wait_reasons
 
 _LIST_FIELDS = (
     *("state", "error", "error_code", "cancel_requested_at", "attempt_count", "created_at", "finished_at"),
-    *("workload_class__name", "identity__name", "submitter__username"),
+    *("warnings", "workload_class__name", "identity__name", "submitter__username"),
 )
 
 
@@ -58,6 +58,7 @@ class JobAdmin(ConsoleAdmin):
     list_display = ["job", "state", "workload_class", "identity", "submitter", "attempts", "submitted", "ended_after"]
     list_filter = [
         state_filter(JobState),
+        condition_filter("result", {"incomplete": IS_INCOMPLETE}),
         CLASS_FILTER,
         name_filter("identity", Identity),
         name_filter("submitter", User),
@@ -69,7 +70,7 @@ class JobAdmin(ConsoleAdmin):
     watches = "job host class route response"
     """Any of these events can change why a job waits."""
     list_select_related = ["workload_class", "identity", "submitter"]
-    deferred_fields = ["result", "warnings", "workload_class__representative"]
+    deferred_fields = ["result", "workload_class__representative"]
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet, search_term: str) -> tuple[QuerySet, bool]:
         queryset = cast(JobQuerySet, queryset).without_trials().only(*_LIST_FIELDS)
@@ -94,6 +95,9 @@ class JobAdmin(ConsoleAdmin):
         if job.state == JobState.FAILED and job.error:
             title = explanations.get_error_title(ErrorKind(job.error["kind"]), job.error_code)
             return cells.narrow(cells.with_note(state, title))
+        if job.incomplete:
+            label = cells.label("Incomplete", Colour.WARNING)
+            return cells.narrow(cells.with_note(cells.spaced(state, label), ", ".join(job.incomplete_codes)))
         is_stopping = job.state == JobState.RUNNING and job.cancel_requested_at
         return cells.with_note(state, "asked to stop" if is_stopping else "")
 

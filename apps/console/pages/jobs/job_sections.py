@@ -35,7 +35,6 @@ def wait_banners(job: Job, reason: WaitingFor | None) -> Iterator[Banner]:
 
 
 def error_sections(user: User, job: Job) -> Iterator[Section]:
-    job.refresh_from_db(fields=["warnings"])
     details = {"error": job.error, "warnings": job.warnings}
     if not job_permissions.can_see_content(user, job):
         details = job_permissions.redact_messages(job)
@@ -45,9 +44,17 @@ def error_sections(user: User, job: Job) -> Iterator[Section]:
         title = explanations.get_error_title(kind, error["code"])
         advice = explanations.get_error_advice(kind, error["code"])
         yield Banner(title, error["message"], JobState(job.state).colour, " · ".join(facts), advice)
+    if job.incomplete:
+        yield _incomplete_banner(job.incomplete_codes)
     if warnings := details["warnings"]:
         rows = [[cells.code(warning["code"]), cells.wrapped(warning["message"])] for warning in warnings]
         yield Table("Warnings", ["Code", "Message"], cells.numbered_rows(rows))
+
+
+def _incomplete_banner(codes: Sequence[str]) -> Banner:
+    causes, advice = zip(*(explanations.INCOMPLETE_WARNINGS[code] for code in codes), strict=True)
+    note = f"To make such a job fail, add {', '.join(codes)} to its fail_on."
+    return Banner("The result may be incomplete", "\n".join(causes), Colour.WARNING, note, " ".join(advice))
 
 
 def output_sections(job: Job) -> Iterator[Section]:

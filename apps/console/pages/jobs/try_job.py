@@ -21,6 +21,7 @@ from apps.console.pages.jobs import curl_command, job_sections
 from apps.core.errors import Forbidden, Invalid, NotFound
 from apps.core.models import Token
 from apps.core.rendering.sections import Banner, Section
+from apps.core.states import Colour
 from apps.identities.models import Identity
 from apps.jobs import permissions as job_permissions
 from apps.jobs.admission import services as admission
@@ -179,7 +180,8 @@ def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, 
 def _result_sections(user: User, job: Job) -> Iterator[Section]:
     state, link = JobState(job.state), cells.link(job, f"Open {get_admin(Job).get_title(job).lower()}.")
     took = job.finished_at and f"It ended after {cells.duration((job.finished_at - job.created_at).total_seconds())}."
-    yield Banner(state.label, cells.spaced(took or "This page follows it.", link), state.colour)
+    colour = Colour.WARNING if job.incomplete else state.colour
+    yield Banner(state.label, cells.spaced(took or "This page follows it.", link), colour)
     yield from job_sections.wait_banners(job, wait_reasons.get_wait_reasons([job]).get(job.pk))
     yield from job_sections.error_sections(user, job)
     yield from job_sections.output_sections(job)
