@@ -208,6 +208,9 @@ class Evidence(ReportModel):
     """The host's own threshold."""
     identities: int = 0
     """How many the class had."""
+    settles_alone: bool | None = None
+    """Whether the job ran alone without the warning `not_settled`. If so, jobs with that warning count as failed.
+    Null if that was not tried, and where classes were confirmed together."""
     steps: list[Step] = []
     """In the order in which they ran."""
     layouts: list[Step] = []

@@ -53,6 +53,9 @@ class Findings(ReportModel):
     tolerances: Tolerances
     concurrency: int = 0
     per_group: int = 0
+    settles_alone: bool | None = None
+    """Whether the job ran alone on the baseline without the warning `not_settled`. If so, jobs with that warning count
+    as failed on both sides. Null if that was not tried."""
     blocks: list[Block] = []
     figures: list[Figure] = []
     """As of the latest look."""
@@ -75,6 +78,8 @@ class Traffic(ReportModel):
 
     jobs: int
     failed: int
+    unsettled: int = 0
+    """Those that succeeded with the warning `not_settled`."""
     p50_s: float | None
     p95_s: float | None
 

@@ -105,7 +105,8 @@ def _format_live_figures(canary: JsonDocument) -> list[str]:
     figures, lines = canary["figures"], []
     for name, traffic in ((canary["release"], figures["candidate"]), (canary["baseline"], figures["baseline"])):
         times = ", p50 {p50_s:.2f} s, p95 {p95_s:.2f} s".format_map(traffic) if traffic["p95_s"] is not None else ""
-        lines.append(f"{name}: {traffic['jobs']} live jobs, {traffic['failed']} failed{times}")
+        unsettled = f", {traffic['unsettled']} did not settle" if traffic["unsettled"] else ""
+        lines.append(f"{name}: {traffic['jobs']} live jobs, {traffic['failed']} failed{unsettled}{times}")
     return lines
 
 

@@ -10,11 +10,14 @@ from apps.capacity.evidence import LOST_MARGINS, compute_margin_share
 from apps.capacity.loadtest.aborts import OVERHEAD_S, BrowserLaunchFailed, Interrupted, JobExceedsMargin, record_abort
 from apps.capacity.loadtest.harness import TrialHarness
 from apps.capacity.loadtest.load_generator import LoadGenerator, ObservationPeriod
+from apps.capacity.loadtest.solo_run import run_alone
 from apps.capacity.measurement import mixed_classes
 from apps.fleet import limits_in_force
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Reservation, ReservationState
 from apps.jobs.trials import services as trials
+from apps.jobs.trials import settling
+from apps.jobs.warning_codes import NOT_SETTLED
 from apps.rollouts.comparison import output_samples, output_verdict, services, verdicts
 from apps.rollouts.comparison.confidence_intervals import CHECKPOINTS
 from apps.rollouts.evidence import Block, Findings, Side, Verdict
@@ -99,6 +102,8 @@ class ComparisonRunner:
             codes.append(run.error_code)
         if len(codes) == 2 and run.error_kind in ("application", "timeout", "infrastructure"):
             message = f"The job completes on the baseline, and failed twice on the candidate, as {codes[-1]}."
+            if run.failed_to_settle:
+                message += " Its page settles when it runs alone on the baseline, and did not on the candidate."
             raise CandidateFailed(message)
 
     def _get_limit(self, findings: Findings) -> EffectiveLimit:
@@ -120,6 +125,10 @@ class ComparisonRunner:
         margin_bytes = compute_margin_share(harness.host.emergency_memory) * harness.host.memory_bytes
         loads = LoadGenerator(harness, release, margin_bytes)
         try:
+            if not findings.blocks and findings.settles_alone is None:  # the first block is the baseline's
+                findings.settles_alone = run_alone(harness, loads, workload).settles
+            if findings.settles_alone is False:  # with two hosts, only the baseline's harness has been told
+                harness.never_settling.add(workload)
             if len(findings.blocks) == 1:
                 self._require_one_job(loads)
             harness.set_trial_limits(release, {})
@@ -130,9 +139,13 @@ class ComparisonRunner:
         objectives = mixed_classes.get_objectives(workload.workload_class)
         step = loads.run_saturated(workload, allowed, earlier[-1] if earlier else 0.5, BLOCK_PERIOD, objectives)
         if step.missed not in LOST_MARGINS and (step.failures.get("policy") or not (is_candidate or step.completed)):
-            raise Interrupted(f"The representative job failed on the {side}, as {', '.join(sorted(step.error_codes))}.")
+            message = f"The representative job failed on the {side}, as {', '.join(sorted(step.error_codes))}."
+            if unsettled := step.error_codes.get(NOT_SETTLED):
+                message += f" {settling.describe_failures(unsettled)}"
+            raise Interrupted(message)
         if findings.output is None:
-            harness.run_while_renewing(lambda: output_samples.collect_samples(comparison, side, harness.reservation))
+            collect = partial(output_samples.collect_samples, comparison, side, harness.reservation)
+            harness.run_while_renewing(lambda: collect(settles_alone=bool(findings.settles_alone)))
         harness.delete_trial_jobs()
         harness.set_trial_limits(release, {})
         launches = [group.ready_at - group.started_at for group in groups if group.ready_at and group.started_at]
@@ -153,7 +166,8 @@ class ComparisonRunner:
                 findings.output = harness.run_while_renewing(compare_outputs)
             verdict, why = verdicts.get_verdict(findings)
             if is_last or verdict != Verdict.INCONCLUSIVE:
-                services.conclude(comparison, verdict, why, findings)
+                notes = verdicts.describe_settling(findings, comparison.workload_class.name)
+                services.conclude(comparison, verdict, " ".join([why, *notes]), findings)
                 return
         harness.expected_s = min(harness.longest_s, max(harness.expected_s, 1.5 * harness.elapsed_s))
         progress = f"Round {block_count + 1}: the {verdicts.get_side(block_count)}."

@@ -15,16 +15,17 @@ from apps.capacity.loadtest.aborts import BrowserLaunchFailed, Inconclusive, Int
 from apps.capacity.loadtest.step_statistics import TrialRun
 from apps.core.db import clock
 from apps.core.events import event_log
+from apps.core.failures import ErrorKind
 from apps.core.rendering.formats import pluralize
 from apps.core.states import Mode
 from apps.fleet import group_planning, groups
 from apps.fleet.group_planning import ClassJobs
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Group, GroupState, Reservation
-from apps.jobs import retention
+from apps.jobs import retention, warning_codes
 from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.models import OPEN_STATES, Job
-from apps.jobs.trials import reservations
+from apps.jobs.trials import reservations, settling
 from apps.jobs.trials import services as trials
 from apps.jobs.trials.services import TrialJobSpec, TrialWorkload
 from apps.policies.models import Release, Route
@@ -47,6 +48,8 @@ class TrialHarness:
         """The database's time at the last tick."""
         self._mode = self.host.mode
         self.unfinished_runs: list[TrialRun] = []
+        self.never_settling: set[TrialWorkload] = set()
+        """The workloads that do not settle even when they run alone."""
         self._held_at: float | None = None
         self._renew_at = 0.0
         self._before_hold_s = 0.0
@@ -82,13 +85,16 @@ class TrialHarness:
             raise Inconclusive("The time ran out: the job is too slow for a run of this length.")
         by_id, before = {run.id: run for run in self.unfinished_runs}, self.now
         self.now = clock.now().timestamp()
-        fields = ("state", "error", "error_code", "finished_at")
+        fields = ("state", "error", "error_code", "warnings", "finished_at")
         attempt_fields = ("attempts__started_at", "attempts__timings_ms", "attempts__traffic")
         for row in Job.objects.filter(pk__in=by_id).values("pk", *fields, *attempt_fields):
             run, started_at, finished_at = by_id[row["pk"]], row["attempts__started_at"], row["finished_at"]
             run.started, run.finished = started_at and started_at.timestamp(), finished_at and finished_at.timestamp()
             run.state, run.error_code = row["state"], row["error_code"]
             run.error_kind = (row["error"] or {}).get("kind", "")
+            if run.succeeded and settling.counts_as_failed(row["warnings"], settles_alone=run.settles_alone):
+                run.failed_to_settle = True
+                run.error_kind, run.error_code = ErrorKind.APPLICATION.value, warning_codes.NOT_SETTLED
             run.timings_ms, run.traffic = row["attempts__timings_ms"] or {}, row["attempts__traffic"] or {}
         self.unfinished_runs = [run for run in self.unfinished_runs if run.state in OPEN_STATES]
         if any(before < run.due <= self.now and not run.started for run in self.unfinished_runs):
@@ -157,7 +163,10 @@ class TrialHarness:
                 uses[identity.pk] += 1
             specs.append(TrialJobSpec(_to_datetime(at), start_within_s, timeout_s or trial.timeout_s, identity))
         jobs = trials.submit_reserved(self.reservation, trial, specs) if specs else []
-        runs = [TrialRun(job.pk, at, job.identity_id, stop_reason) for job, at in zip(jobs, due, strict=True)]
+        settles_alone = trial not in self.never_settling
+        runs = [
+            TrialRun(job.pk, at, job.identity_id, stop_reason, settles_alone) for job, at in zip(jobs, due, strict=True)
+        ]
         self.unfinished_runs += runs
         return runs
 

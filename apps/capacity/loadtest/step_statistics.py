@@ -21,11 +21,14 @@ class TrialRun:
     identity_id: int | None = None
     stop_reason: str = ""
     """How the job is to be stopped on purpose: `cancelled`, `timeout`, or empty if it is not."""
+    settles_alone: bool = True
     started: float | None = None
     finished: float | None = None
     state: str = "queued"
     error_kind: str = ""
     error_code: str = ""
+    failed_to_settle: bool = False
+    """The job itself succeeded, but counts as failed because its page had not settled."""
     timings_ms: Mapping[str, float] = field(default_factory=dict)
     traffic: Mapping[str, float] = field(default_factory=dict)
 
@@ -40,7 +43,7 @@ class TrialRun:
 
     @property
     def succeeded(self) -> bool:
-        return self.state == "succeeded"
+        return self.state == "succeeded" and not self.failed_to_settle
 
 
 def percentile(values: Sequence[float], share: float) -> float:

@@ -10,11 +10,13 @@ from apps.capacity.evidence import Evidence, Objectives, Recommendation
 from apps.capacity.loadtest.aborts import Inconclusive
 from apps.capacity.loadtest.harness import TrialHarness
 from apps.capacity.loadtest.load_generator import ArrivalStream, LoadGenerator
+from apps.capacity.loadtest.solo_run import run_alone
 from apps.capacity.measurement import analysis, procedure
 from apps.capacity.measurement.durations import Durations
 from apps.capacity.measurement.procedure import ProgressCallback
 from apps.fleet.limits import EffectiveLimit
 from apps.jobs.models import Attempt
+from apps.jobs.trials import settling
 from apps.jobs.trials.services import TrialWorkload
 from apps.policies.models import Region, Release, WorkloadClass
 
@@ -64,11 +66,15 @@ def confirm_together(
         for trial, measured in classes.items()
     ]
     generator = LoadGenerator(harness, release, evidence.margin_share * evidence.memory_bytes)
+    for trial in classes:
+        report_progress(f"Running the job of {trial.workload_class} alone.")
+        if not run_alone(harness, generator, trial).settles:
+            evidence.notes.append(settling.describe_never_settles(trial.workload_class.name))
     seconds = 3 * durations.get_fixed_rate_s(slowest_s)
     seconds = min(seconds, max(slowest_s, harness.longest_s - harness.elapsed_s - 3 * slowest_s - 15))
     if durations.left_out:
         evidence.left_out.append(f"The load lasted {seconds:.0f} s, so p99 and rare failures rest on few jobs.")
-    harness.expected_s = seconds + 2 * slowest_s + 10
+    harness.expected_s = harness.elapsed_s + seconds + 2 * slowest_s + 10
     report_progress("Offering " + ", ".join(f"{rate:.2f} jobs/s of {name}" for name, rate in offered.items()) + ".")
     steps = generator.run_fixed_rate(streams, seconds)
     evidence.together = {stream.trial.workload_class.name: step for stream, step in zip(streams, steps, strict=True)}

@@ -10,6 +10,7 @@ from apps.capacity.evidence import LOST_MARGINS, Cause, Evidence, Step
 from apps.capacity.loadtest.aborts import Inconclusive
 from apps.capacity.loadtest.harness import TrialHarness
 from apps.capacity.loadtest.load_generator import ArrivalStream, LoadGenerator, ObservationPeriod
+from apps.capacity.loadtest.solo_run import run_alone
 from apps.capacity.loadtest.step_statistics import is_marginal, require_no_policy_failures
 from apps.capacity.measurement import analysis
 from apps.capacity.measurement import concurrency_search as search
@@ -18,6 +19,7 @@ from apps.capacity.measurement.durations import Durations
 from apps.core.units import MB
 from apps.fleet import limits
 from apps.fleet.limits import EffectiveLimit
+from apps.jobs.trials import settling
 from apps.jobs.trials.services import TrialWorkload
 from apps.machine.counters import read_counters
 from apps.policies.models import Release
@@ -79,10 +81,13 @@ class MeasurementProcedure:
         [group] = self._harness.set_trial_limits(self._release, {self._trial: EffectiveLimit(1, 1, 1)})
         assert group.ready_at is not None
         self._evidence.lifecycle.launch_s = round((group.ready_at - group.created_at).total_seconds(), 3)
-        run = self._generator.run_one_job(self._trial)
-        if not run.succeeded:
+        cold, run, settles = run_alone(self._harness, self._generator, self._trial)
+        if not settles:
+            self._evidence.notes.append(settling.describe_never_settles(self._trial.workload_class.name))
+        elif not run.succeeded:
             raise Inconclusive(f"The representative job failed alone, as {run.error_code}. It is the job {run.id}.")
-        self._evidence.lifecycle.cold_job_s = round(run.held_s, 3)
+        self._evidence.settles_alone = settles
+        self._evidence.lifecycle.cold_job_s = round(cold.held_s, 3)
         return run.held_s
 
     def _run_saturated(

@@ -146,6 +146,15 @@ def get_recommending_measurements(workload_class: WorkloadClass) -> QuerySet[Mea
     return workload_class.measurements.filter(recommended_limit__isnull=False).order_by("-pk")
 
 
+def is_known_to_settle_alone(workload_class: WorkloadClass, region: Region) -> bool:
+    """Return true if the latest conclusive measurement ran the present representative job, and it settled alone."""
+    latest = get_recommending_measurements(workload_class).filter(region=region).first()
+    if latest is None or not latest.evidence.settles_alone:
+        return False
+    current = conditions.get_current_conditions(workload_class, region)
+    return bool(latest.conditions["representative"] == current["representative"])
+
+
 def get_current_recommendation(workload_class: WorkloadClass, host: Host, release: Release) -> Recommendation:
     measurements = get_recommending_measurements(workload_class)
     latest = measurements.filter(region=host.region_id, release=release, shape=host.shape).first()

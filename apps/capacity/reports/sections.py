@@ -8,12 +8,14 @@ from apps.capacity.evidence import Cause, Distribution, Evidence, Lifecycle, Rec
 from apps.capacity.measurement import analysis
 from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.reports import charts
-from apps.core.rendering.formats import format_utc
+from apps.core.rendering.formats import format_utc, pluralize
 from apps.core.rendering.sections import NOTHING, Banner, Charts, Facts, Highlight, Section, Table
 from apps.core.states import Colour
 from apps.core.units import MB
 from apps.fleet.limits import EffectiveLimit
 from apps.fleet.models import Limit
+from apps.jobs.trials import settling
+from apps.jobs.warning_codes import NOT_SETTLED
 
 _PHASE_LABELS = {
     "queued": "queue wait",
@@ -99,6 +101,10 @@ def build_steps(measurement: Measurement) -> Iterator[Section]:
         rows = [_build_step_row(step, is_recommended=step.concurrency == limit) for step in steps]
         footer = "Jobs/s counts only jobs that completed correctly."
         yield Table.from_dicts("Steps", rows, footer, minor_columns=["Groups x contexts", "PSS at peak"])
+    unsettled = [(name, step.error_codes.get(NOT_SETTLED, 0)) for name, step in _list_loads(evidence)]
+    if total := sum(count for _, count in unsettled):
+        where = " ".join(f"{name}: {pluralize(count, 'job')}." for name, count in unsettled if count)
+        yield Banner("Pages that did not settle", settling.describe_failures(total), note=where)
     for title, lines in (("Left out", evidence.left_out), ("Notes", evidence.notes)):
         if lines:
             yield Banner(title, "\n".join(lines))
@@ -238,15 +244,18 @@ def _build_conditions(measurement: Measurement, evidence: Evidence) -> Facts:
     return Facts("Conditions", values)
 
 
-def _build_folded_tables(evidence: Evidence) -> Iterator[Table]:
-    loads = [
+def _list_loads(evidence: Evidence) -> list[tuple[str, Step]]:
+    return [
         *((f"Step of {step.concurrency}", step) for step in evidence.steps),
         *((f"Layout of {step.per_group} per group", step) for step in evidence.layouts if step not in evidence.steps),
         *((f"Fixed rate at {step.concurrency}", step) for step in evidence.fixed_rate),
         *((f"Soak, round {number}", step) for number, step in enumerate(evidence.soak.rounds, 1)),
         *((f"Together: {name}", step) for name, step in evidence.together.items()),
     ]
-    if not loads:
+
+
+def _build_folded_tables(evidence: Evidence) -> Iterator[Table]:
+    if not (loads := _list_loads(evidence)):
         return
     rows = [
         {

@@ -125,7 +125,7 @@ def check_completion(checked: CheckedClass) -> Finding:
     if checked.job.request.all_steps:
         message = "Its job checks nothing after its last action, so one that had no effect counts as a success."
         return checked.to_do(message, policy_fix("Say what to expect", checked.row, "representative.steps"))
-    message = "Its job only loads the page, so an empty or a half-drawn one counts as a success."
+    message = "Its job only loads the page, so one that settles empty or with an error message counts as a success."
     return checked.to_do(message, policy_fix("Say what to wait for", checked.row, "representative.wait_for"))
 
 

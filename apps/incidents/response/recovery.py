@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+from uuid import UUID
 
 from apps.capacity import conditions
 from apps.capacity.measurement import services as measurement_services
@@ -18,8 +19,9 @@ from apps.incidents.models import AlertState, Incident, IncidentState, Reading, 
 from apps.incidents.response import rules, selectors
 from apps.incidents.response.rules import AttemptSummary, RecoveryCriteria
 from apps.jobs.lifecycle import transitions as job_transitions
-from apps.jobs.models import OPEN_STATES, Attempt, Job
+from apps.jobs.models import OPEN_STATES, Attempt, Job, JobState
 from apps.jobs.trials import services as trials
+from apps.jobs.trials import settling
 from apps.policies.models import WorkloadClass
 
 MIN_JOBS = 6
@@ -176,11 +178,19 @@ def _start_round(
     return True
 
 
-def _summarise_attempts(attempts: Sequence[Attempt]) -> Iterator[AttemptSummary]:
+def _find_unsettled_jobs(trial_round: Round) -> set[UUID]:
+    """Return the trial jobs that succeeded but count as failed. No job runs alone here, so a measurement decides."""
+    settles_alone = measurement_services.is_known_to_settle_alone(trial_round.workload_class, trial_round.host.region)
+    succeeded = Job.objects.filter(pk__in=trial_round.jobs, state=JobState.SUCCEEDED).only("warnings")
+    return {job.pk for job in succeeded if settling.counts_as_failed(job.warnings, settles_alone=settles_alone)}
+
+
+def _summarise_attempts(attempts: Sequence[Attempt], unsettled: set[UUID]) -> Iterator[AttemptSummary]:
     for attempt in sorted(attempts, key=lambda attempt: attempt.started_at):
         held_s = (attempt.finished_at - attempt.started_at).total_seconds() if attempt.finished_at else 0
         released_slot = attempt.lease.released_at is not None and not attempt.lease.fenced
-        yield AttemptSummary(not attempt.error_kind, held_s, attempt.timings_ms.get("close", 0) / 1000, released_slot)
+        succeeded = not attempt.error_kind and attempt.job_id not in unsettled
+        yield AttemptSummary(succeeded, held_s, attempt.timings_ms.get("close", 0) / 1000, released_slot)
 
 
 def _finish_round(fleet: FleetSnapshot, trial_round: Round, attempts: Sequence[Attempt]) -> None:
@@ -192,8 +202,13 @@ def _finish_round(fleet: FleetSnapshot, trial_round: Round, attempts: Sequence[A
         workload_class.objective_success_rate, workload_class.objective_p95_s, fleet.get_memory_threshold(host)
     )
     never_ran = [AttemptSummary(False, 0, 0, True)] * max(0, len(trial_round.jobs) - len(attempts))
-    trial_round.faults = rules.find_recovery_faults([*_summarise_attempts(attempts), *never_ran], least, criteria)
+    unsettled = _find_unsettled_jobs(trial_round)
+    runs = [*_summarise_attempts(attempts, unsettled), *never_ran]
+    trial_round.faults = rules.find_recovery_faults(runs, least, criteria)
+    if trial_round.faults and unsettled:
+        trial_round.faults.append(settling.describe_failures(len(unsettled)))
     trial_round.figures = selectors.get_attempt_figures(attempts) | {"memory_share": least or 0}
+    trial_round.figures["succeeded"] -= len(unsettled)
     trial_round.finished_at = fleet.at
     trial_round.save()
     data: dict[str, Any] = {"class": workload_class.name, "host": host.name, "representative": bool(trial_round.jobs)}

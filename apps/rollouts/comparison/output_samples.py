@@ -18,6 +18,7 @@ from apps.core.units import MB
 from apps.fleet.models import Reservation
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import JobState
+from apps.jobs.trials import settling
 from apps.policies import permissions
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.evidence import Side
@@ -43,13 +44,17 @@ def _save(comparison: Comparison, stream: IO[bytes], **fields: object) -> None:
     default_storage.save(row.key, files.File(stream))
 
 
-def collect_samples(comparison: Comparison, side: Side, reservation: Reservation) -> None:
-    """Store the outputs of the last and the first job of the block that has just run."""
+def collect_samples(comparison: Comparison, side: Side, reservation: Reservation, *, settles_alone: bool) -> None:
+    """Store the outputs of the last and the first correct job of the block that has just run.
+
+    A half-drawn page among the baseline's samples would pass for normal variation, and hide a real difference.
+    """
     stored = comparison.files.filter(side=side)
     count = stored.order_by().values("sample").distinct().count()
     is_large = stored.aggregate(size=Sum("bytes", default=0))["size"] > _LARGE_OUTPUT_BYTES
     wanted = max(0, min(1, MIN_SAMPLES - count) if is_large else min(2, 2 * SAMPLES_PER_SET - count))
-    jobs = list(reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at"))
+    succeeded = reservation.jobs.filter(state=JobState.SUCCEEDED, input_removed=False).order_by("-finished_at")
+    jobs = [job for job in succeeded if not settling.counts_as_failed(job.warnings, settles_alone=settles_alone)]
     for number, job in enumerate(list(dict.fromkeys(jobs[:1] + jobs[-1:]))[:wanted], count):
         values = OutputFile("application/json", json.dumps(job.result or {}).encode())
         store_file(comparison, values, side=side, sample=number, name="")

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from apps.core.units import MB
+from apps.jobs.trials import settling
+from apps.jobs.warning_codes import NOT_SETTLED
 from apps.rollouts.comparison import confidence_intervals
 from apps.rollouts.comparison.confidence_intervals import CHECKPOINTS
 from apps.rollouts.evidence import Block, Figure, Findings, Side, Tolerances, Verdict
@@ -102,6 +104,20 @@ def get_verdict(findings: Findings) -> tuple[Verdict, str]:
     if unsure := [figure.name for figure in findings.figures if figure.verdict == Verdict.INCONCLUSIVE]:
         return Verdict.INCONCLUSIVE, f"A regression beyond the tolerance is not ruled out for: {', '.join(unsure)}."
     return Verdict.PASS, "No figure is worse by more than its tolerance, and the output is the same."
+
+
+def describe_settling(findings: Findings, class_name: str) -> list[str]:
+    """Return sentences that say how jobs with the warning `not_settled` were counted, if there were any."""
+    if findings.settles_alone is False:
+        return [settling.describe_never_settles(class_name)]
+    baseline, candidate = (
+        sum(block.step.error_codes.get(NOT_SETTLED, 0) for block in findings.blocks if block.side == side)
+        for side in Side
+    )
+    if not baseline + candidate:
+        return []
+    sides = f"The baseline had {baseline} of them, and the candidate {candidate}."
+    return [settling.describe_failures(baseline + candidate), sides]
 
 
 def _describe_regression(figure: Figure) -> str:

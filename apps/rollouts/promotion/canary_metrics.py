@@ -9,7 +9,8 @@ from django.db.models.expressions import Combinable
 from django.db.models.functions import Now
 
 from apps.fleet.models import Group, GroupState, Host, Shortage
-from apps.jobs.models import Attempt
+from apps.jobs.models import Attempt, Job
+from apps.jobs.warning_codes import NOT_SETTLED, get_codes
 from apps.rollouts.evidence import LiveFigures
 from apps.rollouts.models import Canary, CanaryState
 from apps.rollouts.promotion import canary_threshold
@@ -25,8 +26,15 @@ _MAX_LOOKBACK = timedelta(days=7)
 
 
 def _read_latest(attempts: QuerySet[Attempt]) -> list[tuple[datetime, LiveAttempt]]:
-    rows = attempts.values_list("started_at", F("finished_at") - F("started_at"), "error_kind")[:WINDOW_JOBS]
-    return [(at, LiveAttempt(duration.total_seconds(), bool(kind))) for at, duration, kind in rows]
+    rows = list(
+        attempts.values_list("started_at", F("finished_at") - F("started_at"), "error_kind", "job")[:WINDOW_JOBS]
+    )
+    with_warnings = Job.objects.filter(pk__in=[job_id for *_, job_id in rows]).exclude(warnings=[])
+    codes = {pk: get_codes(warnings) for pk, warnings in with_warnings.values_list("pk", "warnings")}
+    return [
+        (at, LiveAttempt(duration.total_seconds(), bool(kind), not kind and NOT_SETTLED in codes.get(job_id, ())))
+        for at, duration, kind, job_id in rows
+    ]
 
 
 def _get_finished_attempts(

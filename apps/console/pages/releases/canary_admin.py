@@ -26,14 +26,15 @@ from apps.rollouts.promotion import canaries, canary_metrics, gate
 def _traffic_column(traffic: Traffic) -> list[object]:
     share = f"({format_percent(traffic.failed / traffic.jobs)})" if traffic.jobs else ""
     failed = cells.with_note(traffic.failed, share)
-    return [traffic.jobs, failed, cells.duration(traffic.p50_s), cells.duration(traffic.p95_s)]
+    return [traffic.jobs, failed, traffic.unsettled, cells.duration(traffic.p50_s), cells.duration(traffic.p95_s)]
 
 
 def _figures_table(canary: Canary, figures: LiveFigures) -> Table:
     slowdown = cells.with_note(f"{format_percent(canary.slowdown)} longer", f"(jobs past that: {figures.slow})")
-    allowed = ["", f"{canary.failure_rise * 100:g} points more", "", slowdown]
+    rise = f"{canary.failure_rise * 100:g} points more"
+    allowed = ["", rise, rise, "", slowdown]
     baseline, candidate = _traffic_column(figures.baseline), _traffic_column(figures.candidate)
-    lines = zip(["Jobs", "Failed", "p50", "p95"], baseline, candidate, allowed, strict=True)
+    lines = zip(["Jobs", "Failed", "Did not settle", "p50", "p95"], baseline, candidate, allowed, strict=True)
     headings = ["", f"Baseline: {canary.baseline}", f"Canary: {canary.release}", "Rollback threshold"]
     title = "Live figures" if canary.state == CanaryState.RUNNING else "Figures when it ended"
     window = canary_metrics.WINDOW_JOBS

@@ -2,6 +2,7 @@
 
 import pytest
 
+from apps.capacity.measurement import services as measurement_services
 from apps.core.errors import Conflict
 from apps.fleet import hosts
 from apps.fleet.models import Host
@@ -13,6 +14,7 @@ from apps.incidents.services import RecoveryNotShown
 from apps.jobs import controls
 from apps.jobs.models import Job
 from apps.jobs.scheduling import claims as scheduling_claims
+from apps.jobspec.outcome import JobWarning
 from apps.policies.models import WorkloadClass
 from tests.apps.capacity.support import default_class, logged, queue_jobs
 from tests.apps.incidents.support import (
@@ -36,7 +38,7 @@ from tests.apps.incidents.support import (
 )
 from tests.support.commands import command
 from tests.support.entries import save_entry
-from tests.support.factories.evidence import approved, measured
+from tests.support.factories.evidence import approved, begun, evidence, measured
 from tests.support.factories.records import PAGE, add_class, add_host, add_user, claim_all, finish, submit
 
 
@@ -275,3 +277,22 @@ def test_a_class_is_tried_on_a_host_that_can_run_it(admin, host):
     incident_services.review(admin, incident := incident_services.declare(admin, default_class(), "Slow."), "Try it.")
     show_recovery(two)
     assert state(incident) == "verified"
+
+
+@pytest.mark.parametrize(
+    ("settles_alone", "is_edited", "passes"),
+    [(True, False, False), (True, True, True), (False, False, True), (None, False, True)],
+)
+def test_unsettled_jobs_fail_a_round_if_the_same_job_settled_when_measured(host, settles_alone, is_edited, passes):
+    measurement = begun(default_class(), host)
+    result = evidence(begun=measurement.evidence).model_copy(update={"settles_alone": settles_alone})
+    measurement_services.conclude(measurement, result)
+    if is_edited:
+        WorkloadClass.objects.update(representative={"url": f"{PAGE}/other"})
+    incident = recovering(host)
+    run_cycles()
+    run_trials(host, warnings=[JobWarning("not_settled", "A fetch was still open.")])
+    run_cycles(readings=periods.OBSERVATION + 1)
+    first = incident.rounds.earliest("pk")
+    assert (first.faults == [], first.figures["succeeded"]) == (passes, 6 if passes else 0)
+    assert passes or "6 of the jobs ended before the page had settled" in unmet(incident)["work"]
