@@ -39,6 +39,7 @@ def main() -> None:
     if not _OPEN_OWN_DATA.intersection(sys.argv[1:2]):
         # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
         os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None)
+    os.environ["SPT_NOENV"] = "1"  # or setproctitle would write process titles over /proc/PID/environ
     open_files.raise_limit()  # before the database, workers and browsers start, since they inherit it
     # By default SIGTERM skips every `finally`, which would leave a database that this command started running.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))

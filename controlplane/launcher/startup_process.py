@@ -1,6 +1,6 @@
 """The child process of `loadline up` that migrates the database and prints the banner.
 
-Only that work needs Django set up, so doing it in a child frees 80 MB once the banner is printed.
+The launcher cannot do that itself: it forks the services, so it must have no thread and no database connection.
 """
 
 import contextlib

@@ -1,10 +1,11 @@
 """The process supervisor of `loadline up`: starts web and the worker, restarts them, and stops them in order."""
 
 import contextlib
+import os
+import runpy
 import select
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from apps.core.errors import Unavailable
 from apps.core.system import files, processes
+from apps.core.system.forking import ForkedProcess
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 
 LOADLINE = (sys.executable, "-m", "controlplane")
@@ -43,22 +45,26 @@ class Backoff:
 
 @dataclass
 class Service:
-    """A supervised `loadline` command. It runs in its own session, so that Ctrl-C reaches only the supervisor."""
+    """A `loadline` command in a forked child. It has its own session, so that Ctrl-C reaches only the supervisor."""
 
     name: str
-    command: Sequence[str]
+    arguments: Sequence[str]
     pid_file: Path
     stop_s: float
-    child: subprocess.Popen[bytes] | None = None
+    child: ForkedProcess | None = None
     backoff: Backoff = field(default_factory=Backoff)
     # Its descendants are tracked, because they can no longer be found through it once it has died.
     tree: processes.ProcessTree = field(default_factory=processes.ProcessTree)
 
     def start(self) -> None:
-        self.child = subprocess.Popen(
-            self.command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
-        )
+        self.child = ForkedProcess(" ".join(["loadline", *self.arguments]), self._run_command)
         self.tree.add(files.write_pid_file(self.pid_file, self.child.pid))
+
+    def _run_command(self) -> None:
+        os.chdir(ROOT)
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the banner
+        sys.argv[1:] = self.arguments
+        runpy.run_module("controlplane", run_name="__main__")
 
     def stop_leftover(self) -> None:
         if files.read_pid_file(self.pid_file):

@@ -18,7 +18,7 @@ from apps.jobs.trials import reservations
 from apps.runner.agent import group_demand, resource_usage
 from apps.runner.agent.reconciliation import GroupSnapshot
 from apps.runner.djangoq import broker
-from apps.runner.djangoq.cluster import Cluster
+from apps.runner.djangoq.cluster import Cluster, ClusterProcess
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ PICKUP_TIMEOUT_S = 4
 CLUSTER_START_TIMEOUT_S = 30
 MAX_BACKOFF_S = 30
 MEMORY_CHECK_INTERVAL_S = 3 * settings.READING_PERIOD_S
-_TASK_MODULE = "apps.runner.tasks"
+TASK_MODULE = "apps.runner.tasks"
 _DOES_NOT_START = "Its browser does not start."
 
 
@@ -51,9 +51,10 @@ def _get_load(snapshot: GroupSnapshot) -> GroupLoad:
 
 
 class GroupScaler:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, forked: ClusterProcess | None) -> None:
+        """The first cluster runs in the `forked` process. The agent has threads by the time that it needs another."""
         workers = group_planning.get_max_groups(host.provisional_limit)
-        self._cluster = Cluster(host.queue, workers, preload=[_TASK_MODULE])
+        self._cluster = Cluster(host.queue, workers, preload=[TASK_MODULE], forked=forked)
         self._trial_clusters: dict[int, Cluster] = {}
         """By reservation id. Such a cluster exists only during its reservation, since it uses 100 MB."""
         self._host = host
@@ -114,7 +115,7 @@ class GroupScaler:
     @transaction.atomic
     def _open_group(self, kind: GroupKind, limit: int) -> Group:
         group = groups.create_pending(self._host, kind, limit)
-        broker.enqueue_task(self._host.queue, f"{_TASK_MODULE}.run_group", group.pk)
+        broker.enqueue_task(self._host.queue, f"{TASK_MODULE}.run_group", group.pk)
         return group
 
     def _sync_trial_cluster(self, reserved: LiveReservation | None) -> None:
@@ -179,6 +180,6 @@ class GroupScaler:
         for snapshot in snapshots:
             groups.close_if_pending(snapshot.group, "never_started")
         self._cluster.kill(sparing=[ref for group in groups.open_on(self._host) for ref in group.process_refs])
-        self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers, preload=[_TASK_MODULE]), False
+        self._cluster, self._cluster_has_worked = Cluster(self._host.queue, workers, preload=[TASK_MODULE]), False
         self._launching.clear()
         event_log.notify_hosts("cluster.replaced", self._host.name)  # the cluster begins after the next heartbeat

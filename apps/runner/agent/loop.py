@@ -26,6 +26,7 @@ from apps.runner.agent.group_scaler import GroupScaler
 from apps.runner.agent.oom_guard import OomGuard
 from apps.runner.agent.reconciliation import GroupSnapshot
 from apps.runner.agent.startup_check import StartupCheck
+from apps.runner.djangoq.cluster import ClusterProcess
 from apps.runner.periodic import PeriodicRunner, PeriodicTask
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,13 @@ _GROUP_CHANGE_EVENTS = ("group.active", "group.draining", "group.closed", "canar
 
 
 class Agent:
-    def __init__(self, host: Host, time_critical: Sequence[PeriodicTask], housekeeping: Sequence[PeriodicTask]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        time_critical: Sequence[PeriodicTask],
+        housekeeping: Sequence[PeriodicTask],
+        cluster_process: ClusterProcess | None = None,
+    ) -> None:
         self.stop_requests = 0
         """The first request drains the host, the second stops its jobs, and the third kills its groups."""
         self.drain_s: float = DRAIN_TIMEOUT_S
@@ -48,7 +55,7 @@ class Agent:
         self._process = ProcessRef.of(os.getpid())
         self._sampler = resource_usage.HostSampler()
         self._startup_check = StartupCheck(host)
-        self._scaler = GroupScaler(host)
+        self._scaler = GroupScaler(host, cluster_process)
         refresh = PeriodicTask("refresh_inventory", inventory.Inventory(host).refresh, inventory.REFRESH_INTERVAL_S)
         self._periodic = PeriodicRunner(time_critical, [*housekeeping, refresh])
         self._listener = PgListener(event_log.WORK_CHANNEL, may_poll=True)

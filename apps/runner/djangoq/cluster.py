@@ -6,17 +6,56 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import IO, NamedTuple
 
 import psutil
+from django import db
 
 from apps.core.system import processes
+from apps.core.system.forking import ForkedProcess
 from apps.core.system.processes import ProcessRef
+from apps.runner.djangoq import qcluster
 
 _REFRESH_INTERVAL_S = 10
 _MAX_KILL_PASSES = 5
 _WAIT_FOR_START = ("/bin/sh", "-c", 'read -r word && exec "$@" </dev/null', "sh")
 _DIE_WITH_PARENT = ("/bin/sh", "-c", '"$@" </dev/null & read -r word; kill -s KILL 0', "sh")
 """The pipe closes when the parent dies, and `kill 0` signals the cluster's own process group."""
+
+
+class ClusterProcess(NamedTuple):
+    """A child process that becomes a cluster, and the pipe to its standard input."""
+
+    child: subprocess.Popen[bytes] | ForkedProcess
+    stdin: IO[bytes]
+
+
+@contextlib.contextmanager
+def fork_process(preload: Sequence[str]) -> Iterator[ClusterProcess]:
+    """Fork a process for a later `Cluster`, so that the cluster shares the modules that this process has imported.
+
+    Call it before any thread starts: a fork copies the locks that other threads hold, and nothing releases the copies.
+    """
+    db.connections.close_all()
+    reader, writer = os.pipe()
+    child = ForkedProcess("qcluster", partial(qcluster.main_when_forked, preload), stdin=reader)
+    os.close(reader)
+    with os.fdopen(writer, "wb") as stdin:  # a process that no cluster has used exits when this closes
+        yield ClusterProcess(child, stdin)
+
+
+def _spawn_process(queue: str, workers: int, preload: Sequence[str], shell: Sequence[str]) -> ClusterProcess:
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "_LOADLINE_QUEUE": queue, "_LOADLINE_WORKERS": str(workers)}
+    child = subprocess.Popen(
+        # -P and PYTHONPATH: a package named `apps` in the working folder must not stand in for ours.
+        [*shell, sys.executable, "-P", "-m", qcluster.__name__, *preload],
+        env=os.environ | variables,
+        stdin=subprocess.PIPE,
+        start_new_session=True,  # or Ctrl-C would reach the drivers and fail running jobs
+    )
+    assert child.stdin
+    return ClusterProcess(child, child.stdin)
 
 
 class Cluster:
@@ -26,23 +65,22 @@ class Cluster:
     """
 
     def __init__(
-        self, queue: str, workers: int, *, preload: Sequence[str] = (), dies_with_parent: bool = False
+        self,
+        queue: str,
+        workers: int,
+        *,
+        preload: Sequence[str] = (),
+        dies_with_parent: bool = False,
+        forked: ClusterProcess | None = None,
     ) -> None:
-        """`preload` names the modules of its tasks.
+        """It runs in the `forked` process, or else in a new interpreter. `preload` names the modules of its tasks.
 
         With `dies_with_parent` it needs no `begin`: it starts at once, and is killed when this process ends.
         """
         shell = _DIE_WITH_PARENT if dies_with_parent else _WAIT_FOR_START
-        python_path = os.pathsep.join(sys.path)
-        variables = {"PYTHONPATH": python_path, "_LOADLINE_QUEUE": queue, "_LOADLINE_WORKERS": str(workers)}
+        self._child, self._stdin = forked or _spawn_process(queue, workers, preload, shell)
+        self._queue = queue
         self.workers = workers
-        self._child = subprocess.Popen(
-            # -P and PYTHONPATH: a package named `apps` in the working folder must not stand in for ours.
-            [*shell, sys.executable, "-P", "-m", "apps.runner.djangoq.qcluster", *preload],
-            env=os.environ | variables,
-            stdin=subprocess.PIPE,
-            start_new_session=True,  # or Ctrl-C would reach the drivers and fail running jobs
-        )
         self.started = self._refreshed_at = time.monotonic()
         self.pid = self._child.pid
         self._tree = processes.ProcessTree([ProcessRef.of(self.pid)])
@@ -50,10 +88,10 @@ class Cluster:
 
     def begin(self) -> None:
         """Start the cluster, once its `members` have been recorded. Later calls do nothing."""
-        if self._child.stdin and not self._child.stdin.closed:
+        if not self._stdin.closed:
             self.started = time.monotonic()
-            with contextlib.suppress(BrokenPipeError), self._child.stdin as pipe:
-                pipe.write(b"\n")
+            with contextlib.suppress(BrokenPipeError), self._stdin as pipe:
+                pipe.write(f"{self.workers} {self._queue}\n".encode())
 
     @property
     def has_exited(self) -> bool:
@@ -83,8 +121,7 @@ class Cluster:
     def kill(self, *, sparing: Collection[ProcessRef] = ()) -> None:
         kill(self.members(fresh=True), sparing=sparing)
         self._child.wait()
-        if self._child.stdin:
-            self._child.stdin.close()
+        self._stdin.close()
 
 
 def kill(members: Iterable[ProcessRef], *, sparing: Collection[ProcessRef] = ()) -> None:

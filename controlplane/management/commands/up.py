@@ -5,7 +5,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 
 from apps.core.errors import Conflict
-from apps.core.system import files
+from apps.core.system import files, forking
 from apps.machine import sandbox
 from apps.machine.browser_builds import BrowserMissing, find_browser
 from controlplane.config.data_folder import DataFolder
@@ -13,6 +13,9 @@ from controlplane.config.listen_address import ListenAddress
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 from controlplane.launcher.startup_process import StartupProcess
 from controlplane.launcher.supervisor import LOADLINE, Service, Supervisor
+
+_SHARED_MODULES = ("controlplane.launcher.schema", "controlplane.periodic_tasks")
+"""Web and the agent both import these, and through them most of the apps."""
 
 
 class Command(BaseCommand):
@@ -28,8 +31,8 @@ class Command(BaseCommand):
         folder = DataFolder.current()
         # The worker stops first, so that callers who wait for a running job still get their response from web.
         services = [
-            Service("the worker", [*LOADLINE, "worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
-            Service("web", [*LOADLINE, "web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
+            Service("the worker", ["worker", "--host", "local"], folder.run / "up-worker.json", stop_s=50),
+            Service("web", ["web", "--bind", str(address)], folder.run / "up-web.json", stop_s=20),
         ]
         if not (lock := files.try_lock(folder.run / "up.lock")):
             other = files.read_pid_file(folder.run / "up.json")
@@ -51,4 +54,5 @@ class Command(BaseCommand):
                     os.environ["LOADLINE_BROWSER"] = str(find_browser())  # the services have another working folder
             startup = stack.enter_context(contextlib.closing(StartupProcess([*LOADLINE, "_startup", str(address)])))
             startup.wait_until_prepared()
+            forking.preload(_SHARED_MODULES)
             Supervisor(services, database).run(startup.starting)

@@ -8,8 +8,10 @@ from apps.core import logs
 from apps.core.errors import Invalid
 from apps.fleet.hosts import HostOptions
 from apps.runner.agent import registration
+from apps.runner.agent.group_scaler import TASK_MODULE
 from apps.runner.agent.health_server import HealthServer
 from apps.runner.agent.loop import DRAIN_TIMEOUT_S, Agent
+from apps.runner.djangoq import cluster
 from controlplane import periodic_tasks
 from controlplane.config.listen_address import ListenAddress
 
@@ -33,13 +35,18 @@ class Command(BaseCommand):
             raise Invalid("Give 0 seconds or more.", "--drain")
         logs.set_process_fields(host=options["host"])
         listener = options["probe"] and ListenAddress.parse(options["probe"], "--probe").listen("--probe")
-        with HealthServer(listener, options["host"]).serving() if listener else contextlib.nullcontext() as probe:
-            self._run(probe, options)
+        with (
+            cluster.fork_process([TASK_MODULE]) as cluster_process,  # first, since the health server has threads
+            HealthServer(listener, options["host"]).serving() if listener else contextlib.nullcontext() as probe,
+        ):
+            self._run(cluster_process, probe, options)
 
-    def _run(self, probe: HealthServer | None, options: dict[str, Any]) -> None:
+    def _run(
+        self, cluster_process: cluster.ClusterProcess, probe: HealthServer | None, options: dict[str, Any]
+    ) -> None:
         names = ("host", "region", "zone", "network_class", "dedicated_to")
         host = registration.register_host(HostOptions(*(options[name] for name in names)))
-        agent = Agent(host, periodic_tasks.TIME_CRITICAL, periodic_tasks.HOUSEKEEPING)
+        agent = Agent(host, periodic_tasks.TIME_CRITICAL, periodic_tasks.HOUSEKEEPING, cluster_process)
         agent.drain_s = options["drain"]
         if probe:
             probe.last_tick_at = lambda: agent.last_tick_at

@@ -17,6 +17,7 @@ import pytest
 from PIL import Image
 from pypdf import PdfReader
 
+from apps.core.units import MB
 from controlplane.config.data_folder import DataFolder
 from controlplane.launcher.embedded_postgres import EmbeddedPostgres
 from tests.support import database_template
@@ -94,6 +95,18 @@ def test_the_data_is_private_and_only_loopback_is_listened_on(system):
     for process in (system.part("postgres"), system.part("web"), system.part("worker")):
         listening |= {tuple(each.laddr) for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
     assert listening == {("127.0.0.1", system.port)}
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux reports a process's mappings.")
+def test_web_the_agent_and_the_cluster_share_the_memory_of_the_launcher(system):
+    web, agent = system.part("web"), system.part("worker")
+    (cluster,) = agent.children()
+    processes = psutil.Process(system.launcher.pid), web, agent, cluster
+    mappings = [process.memory_maps(grouped=False) for process in processes]
+    # A new interpreter has its heap at a random address, and a forked one where its parent has it.
+    heaps = {next(each.addr.partition("-")[0] for each in maps if each.path == "[heap]") for maps in mappings}
+    assert len(heaps) == 1
+    assert min(sum(each.shared_dirty for each in maps) for maps in mappings) > 10 * MB
 
 
 def test_a_second_up_on_the_same_data_is_refused_and_harms_nothing(system):
