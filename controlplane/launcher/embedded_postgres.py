@@ -36,6 +36,10 @@ _SETTINGS = {
     "unix_socket_permissions": "0700",
     "max_connections": "200",
     "fsync": "on",
+    # Queues are read by index, which asynchronous I/O does not speed up. Its processes and buffers would take 4 MB.
+    "io_method": "sync",
+    "io_max_concurrency": "4",
+    "max_logical_replication_workers": "0",
     "timezone": "UTC",
     "log_timezone": "UTC",
     "log_checkpoints": "off",
