@@ -105,7 +105,7 @@ class Job(models.Model):
         Reservation, models.PROTECT, null=True, blank=True, related_name="jobs", db_index=False
     )
     """Set on the trial jobs of a measurement or a comparison."""
-    is_proof = models.BooleanField(default=False, help_text="The bundled page, on which a new host proves itself.")
+    is_startup_check = models.BooleanField(default=False, help_text="A host runs this job before it takes others.")
     retry_of = models.ForeignKey("self", models.SET_NULL, null=True, blank=True, related_name="retries", db_index=False)
     recurring_job = models.ForeignKey(
         RecurringJob,

@@ -77,7 +77,8 @@ ENQUEUE = f"""
     changed AS (
         INSERT INTO jobs_job AS job (
             {", ".join(ENQUEUE_COLUMNS)}, is_behind, queued_at, due_at, start_by,
-            state, attempt_count, is_proof, warnings, error_code, artifacts_removed, diagnostics_removed, input_removed)
+            state, attempt_count, is_startup_check, warnings, error_code, artifacts_removed,
+            diagnostics_removed, input_removed)
         SELECT {", ".join(f"%({column})s" for column in ENQUEUE_COLUMNS)}, %(is_behind)s, due, due, due + %(max_wait)s,
             'queued', 0, false, '[]', '', false, false, false
         FROM greatest(statement_timestamp(), %(not_before)s::timestamptz) AS due

@@ -117,7 +117,7 @@ def _load_and_check_related(job: Job, group: Group) -> datetime:
     job.profile, job.submitter, job.input = sql.PROFILE.read(row), sql.SUBMITTER.read(row), sql.INPUT.read(row)
     now: datetime = next(row)
     is_approved, has_access_expired = row
-    if not (is_approved or job.is_proof):
+    if not (is_approved or job.is_startup_check):
         message = profile_approvals.format_not_approved(job.profile, job.workload_class, job.region)
         raise JobFailed(Failure(ErrorKind.POLICY, "profile_not_approved", message))
     if has_access_expired and not job.trial_host_id:
@@ -148,7 +148,9 @@ def _build_assignment(job: Job, route: Route, device: DeviceProfile) -> dict[str
 
 def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> AttemptSpec:
     work, workload_class = Work.model_validate(job.input.work), job.workload_class
-    if not job.is_proof and (mismatch := workload_class.get_function_mismatch(has_params=work.params is not None)):
+    if not job.is_startup_check and (
+        mismatch := workload_class.get_function_mismatch(has_params=work.params is not None)
+    ):
         raise JobFailed(Failure(ErrorKind.POLICY, "function_changed", mismatch))
     if session and isinstance(workload_class.login, Undecryptable):
         raise workload_class.login.error
@@ -164,7 +166,7 @@ def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> At
         secrets=secrets.get_values(job.identity_id) if job.identity_id else {},
         login=Login.model_validate(workload_class.login) if session and workload_class.login else None,
         is_session_in_doubt=session is not None and (session.is_new or session.is_uncertain),
-        function="" if job.is_proof else workload_class.function,
+        function="" if job.is_startup_check else workload_class.function,
     )
 
 

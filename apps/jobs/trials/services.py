@@ -36,7 +36,7 @@ def submit_startup_job(host: Host, workload_class: WorkloadClass) -> Job:
     """Queue the bundled page on the host, in the kind of browser that the class uses."""
     job = Job.objects.create(
         trial_host=host,
-        is_proof=True,
+        is_startup_check=True,
         workload_class=workload_class,
         region_id=host.region_id,
         profile=Profile.objects.get(name=profile_approvals.DEFAULT_PROFILE),

@@ -214,7 +214,7 @@ class Worker:
         if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._start_draining("context_stuck")
-        if claim.lease.job.is_proof:  # it has shown that Playwright works here, and the host may never need it again
+        if claim.lease.job.is_startup_check:  # it has tested Playwright, which the host may never need again
             await chromium.driver.stop_unless_in_use()
         if not is_prewarmed:
             self._prewarm(claim)
@@ -231,7 +231,7 @@ class Worker:
         return is_alone
 
     def _prewarm(self, claim: Claim) -> None:
-        if self._may_prewarm() and not claim.lease.job.is_proof:
+        if self._may_prewarm() and not claim.lease.job.is_startup_check:
             self._context_pool.prepare_for(claim.spec)
 
     def _may_prewarm(self) -> bool:
