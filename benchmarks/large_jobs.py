@@ -98,9 +98,9 @@ def _run_job(system: System, request: dict[str, Any]) -> dict[str, Any]:
 
 def _status_mb(system: System, field: str) -> dict[str, int]:
     """Return a field of /proc/PID/status for the worker, and for its driver if one is running."""
-    [(recorded,)] = system.sql("SELECT processes FROM fleet_group WHERE state = 'active'")
+    [(roles, recorded)] = system.sql("SELECT process_roles, processes FROM fleet_group WHERE state = 'active'")
     figures = {}
-    for role, process in usage.group_processes(recorded).items():
+    for role, process in usage.group_processes(roles, recorded).items():
         # A driver that has just exited may still be recorded. It has no status file, or one without the field.
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             status = Path(f"/proc/{process.pid}/status").read_text()

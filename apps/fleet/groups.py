@@ -1,7 +1,7 @@
 """Moving a group through its states. Repeating a call does no harm."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from django.db import transaction
@@ -39,20 +39,25 @@ def create_pending(host: Host, kind: GroupKind, limit: int) -> Group:
 
 def start(group: Group, worker: ProcessRef) -> bool:
     """Make the worker the group's only owner. Return false if it has one, as when a task is delivered twice."""
-    fields = {"processes": [worker], "heartbeat_at": Now(), "started_at": Now()}
+    fields = {**_build_process_fields({"worker": worker}), "heartbeat_at": Now(), "started_at": Now()}
     return GROUP_LIFECYCLE.move(group, GroupState.STARTING, fields=fields)
 
 
 @transaction.atomic
-def activate(group: Group, processes: Iterable[ProcessRef], *, sandboxed: bool, sandbox_note: str) -> None:
+def activate(group: Group, processes: Mapping[str, ProcessRef], *, sandboxed: bool, sandbox_note: str) -> None:
     Host.objects.filter(pk=group.host_id).update(sandboxed=sandboxed, sandbox_note=sandbox_note)
-    Group.objects.filter(pk=group.pk).update(processes=list(processes), sandboxed=sandboxed, ready_at=Now())
+    Group.objects.filter(pk=group.pk).update(**_build_process_fields(processes), sandboxed=sandboxed, ready_at=Now())
     group.sandboxed = sandboxed
     GROUP_LIFECYCLE.move(group, GroupState.ACTIVE, sandboxed=sandboxed)
 
 
-def record_processes(group: Group, processes: Iterable[ProcessRef]) -> None:
-    Group.objects.filter(pk=group.pk).update(processes=list(processes))
+def record_processes(group: Group, processes: Mapping[str, ProcessRef]) -> None:
+    """Store the group's processes, which are given by role. The worker must come first."""
+    Group.objects.filter(pk=group.pk).update(**_build_process_fields(processes))
+
+
+def _build_process_fields(processes: Mapping[str, ProcessRef]) -> dict[str, object]:
+    return {"processes": list(processes.values()), "process_roles": list(processes)}
 
 
 @transaction.atomic

@@ -179,6 +179,9 @@ class Group(NumberedModel):
     residual_bytes = models.PositiveBigIntegerField(null=True, help_text="The memory that belongs to no job.")
 
     processes = models.JSONField(default=list, help_text="Worker, driver and browser, each as id and start time.")
+    process_roles = models.JSONField(
+        default=list, help_text="The role of each of `processes`: worker, driver or browser."
+    )
     folder = models.CharField(max_length=255, help_text="Its temporary files.")
     created_at = models.DateTimeField(db_default=Now())
     heartbeat_at = models.DateTimeField(db_default=Now())
@@ -197,8 +200,7 @@ class Group(NumberedModel):
     @property
     def pids(self) -> dict[str, int]:
         """Return each process's id by its role. Playwright's driver runs only while jobs need it."""
-        roles = ("worker", "driver", "browser") if len(self.processes) == 3 else ("worker", "browser")
-        return {role: ref.pid for role, ref in zip(roles, self.process_refs, strict=False)}
+        return {role: ref.pid for role, ref in zip(self.process_roles, self.process_refs, strict=False)}
 
 
 class LimitBasis(State):

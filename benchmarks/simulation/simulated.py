@@ -66,7 +66,7 @@ def add_host(name: str) -> Group:
     hosts.mark_ready(host, {})
     group = groups.create_pending(host, GroupKind(release.pk, WorkloadClass.objects.get().pool, None), SLOTS)
     groups.start(group, me)
-    groups.activate(group, [me], sandboxed=True, sandbox_note="")
+    groups.activate(group, {"worker": me}, sandboxed=True, sandbox_note="")
     return Group.objects.select_related("host").get(pk=group.pk)
 
 

@@ -18,14 +18,13 @@ def parts(system: System) -> Parts:
     roots = [("launcher", system.launcher.pid)]
     roots += [(part, system.part(name).pid) for part, name in (("database", "postgres"), ("web", "web"))]
     roots += [("agent", (agent := system.part("worker")).pid), *(("cluster", child.pid) for child in agent.children())]
-    for (recorded,) in system.sql("SELECT processes FROM fleet_group WHERE state <> 'closed'"):
-        roots += [(f"{role}s", ref.pid) for role, ref in group_processes(recorded).items()]
+    for roles, recorded in system.sql("SELECT process_roles, processes FROM fleet_group WHERE state <> 'closed'"):
+        roots += [(f"{role}s", ref.pid) for role, ref in group_processes(roles, recorded).items()]
     return group_descendants(roots)
 
 
-def group_processes(recorded: Sequence[Sequence[Any]]) -> dict[str, ProcessRef]:
+def group_processes(roles: Sequence[str], recorded: Sequence[Sequence[Any]]) -> dict[str, ProcessRef]:
     """Name a group's recorded processes. There are none until it is active, and a driver only while one runs."""
-    roles = ("worker", "driver", "browser") if len(recorded) == 3 else ("worker", "browser")
     return {role: ProcessRef(*process) for role, process in zip(roles, recorded, strict=False)}
 
 

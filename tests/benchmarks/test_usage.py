@@ -18,7 +18,7 @@ WORKER, DRIVER, BROWSER = ProcessRef(10, 1.0), ProcessRef(30, 3.0), ProcessRef(2
     ids=["starting", "without a driver", "with a driver"],
 )
 def test_the_recorded_processes_of_a_group_get_their_roles(expected):
-    assert usage.group_processes([list(process) for process in expected.values()]) == expected
+    assert usage.group_processes(list(expected), [list(process) for process in expected.values()]) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="psutil reports the CPU time of exited children only on Linux")

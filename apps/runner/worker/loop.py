@@ -81,7 +81,7 @@ class Worker:
         self._is_in_incident = False
         self._function_marker: int | None = None
         """Set once the worker has run a Python function."""
-        self._unrecorded_processes: list[ProcessRef] | None = None
+        self._unrecorded_processes: dict[str, ProcessRef] | None = None
         """Set when Playwright's driver has started or exited. If the worker dies, the agent kills what is recorded."""
         self._drain_reason: str | None = None
         self._wakeup = ClaimWakeup(group)
@@ -133,7 +133,7 @@ class Worker:
             await chromium.close()
 
     async def _activate(self, chromium: Chromium) -> None:
-        ours, sandbox = [ProcessRef.of(os.getpid()), *chromium.processes], chromium.sandbox
+        ours, sandbox = _get_processes_by_role(chromium), chromium.sandbox
         while True:
             try:
                 return await self._database(
@@ -143,7 +143,7 @@ class Worker:
                 await asyncio.sleep(RETRY_DELAY_S)
 
     def _on_driver_changed(self, chromium: Chromium) -> None:
-        self._unrecorded_processes = [ProcessRef.of(os.getpid()), *chromium.processes]
+        self._unrecorded_processes = _get_processes_by_role(chromium)
         self._heartbeat_due.set()
 
     async def _dispatch(self, chromium: Chromium, attempts: asyncio.TaskGroup) -> None:
@@ -330,6 +330,11 @@ class Worker:
         if state in (GroupState.CLOSING, GroupState.CLOSED):
             self._stop_jobs(_STOPPING)
         await self._database(attempt_finish.release_slots, self._group, {*self._running, *self._unclosed})
+
+
+def _get_processes_by_role(chromium: Chromium) -> dict[str, ProcessRef]:
+    processes = {"worker": ProcessRef.of(os.getpid()), "driver": chromium.driver.process, "browser": chromium.process}
+    return {role: process for role, process in processes.items() if process}
 
 
 def _get_headroom() -> float:

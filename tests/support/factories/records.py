@@ -74,7 +74,7 @@ def ask_for_group(host, pool="context", *, release=None, reservation=None):
 def add_group(host, pool="context", *, sandboxed=True, **kind):
     group = ask_for_group(host, pool, **kind)
     groups.start(group, ProcessRef(0, 0))
-    groups.activate(group, [ProcessRef(0, 0)], sandboxed=sandboxed, sandbox_note="")
+    groups.activate(group, {"worker": ProcessRef(0, 0)}, sandboxed=sandboxed, sandbox_note="")
     _keep_answering(group)
     return Group.objects.select_related("host").get(pk=group.pk)
 

@@ -71,7 +71,7 @@ def test_a_hosts_page_says_whether_the_sandbox_is_on(console, host):
     add_group(host)
     assert "The sandbox is on" in page_text(console.open(host))
     starting = ask_for_group(host)
-    groups.activate(starting, [], sandboxed=False, sandbox_note="No user namespaces.")
+    groups.activate(starting, {}, sandboxed=False, sandbox_note="No user namespaces.")
     assert "The sandbox is off No user namespaces." in page_text(console.open(host))
 
 
