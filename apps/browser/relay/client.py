@@ -95,7 +95,7 @@ class RelayClient:
         """Show the client the pages that the context has already. It is attached to later ones as they open."""
         for target in self.context.targets.values():
             if target.type in TOP_LEVEL_TYPES:
-                self._root.post("Target.attachToTarget", {"targetId": target.id, "flatten": True})
+                self._attach_to(target)
 
     def close(self) -> None:
         """Detach all of the client's sessions. The context stays open."""
@@ -288,7 +288,10 @@ class RelayClient:
         if self._is_auto_attaching and target.type in TOP_LEVEL_TYPES:
             target.pause_count += 1
             self._held[target.id] = target
-            self._root.post("Target.attachToTarget", {"targetId": target.id, "flatten": True}, release_if_not_attached)
+            self._attach_to(target, release_if_not_attached)
+
+    def _attach_to(self, target: Target, on_response: Respond | None = None) -> None:
+        self._root.post("Target.attachToTarget", {"targetId": target.id, "flatten": True}, on_response)
 
     def _on_download_event(self, method: str, _: Download, event: Params) -> None:
         if self._wants_downloads:
