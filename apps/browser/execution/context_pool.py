@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 
 from apps.browser.chromium.launch import Chromium
@@ -11,6 +11,8 @@ from apps.browser.execution.job_context import ContextKey, JobContext
 from apps.jobspec.attempt import AttemptSpec
 
 MAX_CONTEXTS = 2
+NEXT_CONTEXT_AFTER_S = 0.11
+"""A job that runs alone for longer leaves a core free to open the next context. A simple capture has ended by then."""
 WARM_AFTER_S = 0.15
 STALE_S = 30
 """A younger context is not evicted for one with another key. Otherwise jobs that all differ would each open two."""
@@ -19,9 +21,13 @@ STALE_S = 30
 class ContextPool:
     """Each context is for one profile and route, has had no site and no identity, and is used once."""
 
-    def __init__(self, chromium: Chromium, on_stuck: Callable[[], None]) -> None:
+    def __init__(
+        self, chromium: Chromium, on_stuck: Callable[[], None], is_allowed: Callable[[], bool] = lambda: True
+    ) -> None:
+        """The pool opens and keeps contexts only while `is_allowed` returns true."""
         self._chromium = chromium
         self._on_stuck = on_stuck
+        self._is_allowed = is_allowed
         self._created_at: dict[JobContext, float] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -35,9 +41,27 @@ class ContextPool:
             del self._created_at[job_context]
         return job_context
 
+    @contextmanager
+    def preparing_next(self, spec: AttemptSpec) -> Iterator[None]:
+        """Wrap a job, and open one context for the next: during the job if it runs alone, or else when it ends."""
+        is_prepared = False
+
+        def prepare_if_alone() -> None:
+            nonlocal is_prepared
+            if is_prepared := self._chromium.jobs == 1:
+                self.prepare_for(spec)
+
+        timer = asyncio.get_running_loop().call_later(NEXT_CONTEXT_AFTER_S, prepare_if_alone)
+        try:
+            yield
+        finally:
+            timer.cancel()
+        if not is_prepared:
+            self.prepare_for(spec)
+
     def prepare_for(self, spec: AttemptSpec) -> None:
         """Open a context for the next job with the same profile and route."""
-        if spec.session is not None:
+        if spec.session is not None or not self._is_allowed():
             return
         self._drop_broken()
         if len(self._created_at) >= MAX_CONTEXTS:
@@ -50,6 +74,10 @@ class ContextPool:
             job_context = Context().run(JobContext, self._chromium, ContextKey.for_attempt(spec))
             self._created_at[job_context] = time.monotonic()
             asyncio.get_running_loop().call_later(WARM_AFTER_S, self._warm_up, job_context)
+
+    def clear_unless_allowed(self) -> None:
+        if self._created_at and not self._is_allowed():
+            self.clear()
 
     def clear(self) -> None:
         for job_context in list(self._created_at):

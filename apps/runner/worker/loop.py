@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from apps.jobs.lifecycle import transitions as job_transitions
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import ContextState, Job
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import AttemptOutcome
 from apps.machine import browser_builds, host_faults
 from apps.machine.resources import Resources, count_refused_forks, read_resources
 from apps.policies.models.classes import MAX_JOB_TIMEOUT_S
@@ -55,8 +56,6 @@ EXIT_TIMEOUT_S = 2
 RESOURCES_CACHE_S = 0.2
 PREWARM_MIN_HEADROOM = 2
 """Contexts are opened in advance only while the host has this many times its emergency margin."""
-NEXT_CONTEXT_AFTER_S = 0.11
-"""A job that runs alone for longer leaves a core free to open the next context. A simple capture has ended by then."""
 _BROWSER_FAILURE_CODES = (BROWSER_LOST.code, "context_failed")
 """A browser can respond to every heartbeat and still fail to open contexts, and would then fail the whole queue."""
 _STOPPING = Failure(ErrorKind.INFRASTRUCTURE, "host_stopped", "The job's host was stopped before it had finished.")
@@ -119,7 +118,7 @@ class Worker:
             raise LaunchFailed(f"This host no longer has the build of the release {self._group.release}.")
         folder, options = Path(self._group.folder), self._group.release.options
         chromium = await Chromium.launch(executable, folder, options, margin=settings.EMERGENCY_MEMORY)
-        self._context_pool = ContextPool(chromium, partial(self._start_draining, "context_stuck"))
+        self._context_pool = ContextPool(chromium, partial(self._start_draining, "context_stuck"), self._may_prewarm)
         chromium.driver.on_change = partial(self._on_driver_changed, chromium)
         try:
             await self._activate(chromium)
@@ -198,12 +197,21 @@ class Worker:
             function_marker.set_marker(self._function_marker, claim.lease.pk)
         reporter = AttemptReporter(claim, lease, self._database)
         hooks = AttemptHooks(partial(self._record_login_attempt, claim, lease), reporter.start_storing)
-        early_prewarm = asyncio.create_task(self._prewarm_if_alone(chromium, claim))
-        outcome = await run_attempt(chromium, claim.spec, lease, self._context_pool, hooks)
-        is_prewarmed = early_prewarm.done() and early_prewarm.result()
-        early_prewarm.cancel()
+        is_startup_check = claim.lease.job.is_startup_check
+        with nullcontext() if is_startup_check else self._context_pool.preparing_next(claim.spec):
+            outcome = await run_attempt(chromium, claim.spec, lease, self._context_pool, hooks)
+            # Drain before the report queues the job again, or the same browser could claim its next attempt too.
+            self._drain_if_unusable(claim, outcome)
         logger.info("The attempt ended as %s.", outcome.failure.code if outcome.failure else "a success")
-        # Drain before the report queues the job again, or the same browser could claim its next attempt too.
+        if is_startup_check:  # it has tested Playwright, which the host may never need again
+            await chromium.driver.stop_unless_in_use()
+        await reporter.report(outcome)
+        del self._running[claim.lease.pk]
+        self._memory.job_ended(claim)
+        self._wakeup.set()
+
+    def _drain_if_unusable(self, claim: Claim, outcome: AttemptOutcome) -> None:
+        """Start draining if an attempt has shown that this browser or worker should take no more jobs."""
         if outcome.failure and outcome.failure.code in _BROWSER_FAILURE_CODES and not outcome.playwright_lost:
             self._start_draining(outcome.failure.code)
         # The limit on open files is per process, so the next attempt gets a new worker and browser.
@@ -214,25 +222,6 @@ class Worker:
         if not outcome.closed:
             self._unclosed.add(claim.lease.pk)
             self._start_draining("context_stuck")
-        if claim.lease.job.is_startup_check:  # it has tested Playwright, which the host may never need again
-            await chromium.driver.stop_unless_in_use()
-        if not is_prewarmed:
-            self._prewarm(claim)
-        await reporter.report(outcome)
-        del self._running[claim.lease.pk]
-        self._memory.job_ended(claim)
-        self._wakeup.set()
-
-    async def _prewarm_if_alone(self, chromium: Chromium, claim: Claim) -> bool:
-        """Open the next context during a job, if no other job is running. Return true if none was."""
-        await asyncio.sleep(NEXT_CONTEXT_AFTER_S)
-        if is_alone := chromium.jobs == 1:
-            self._prewarm(claim)
-        return is_alone
-
-    def _prewarm(self, claim: Claim) -> None:
-        if self._may_prewarm() and not claim.lease.job.is_startup_check:
-            self._context_pool.prepare_for(claim.spec)
 
     def _may_prewarm(self) -> bool:
         return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM
@@ -269,8 +258,7 @@ class Worker:
             if contexts is not None:
                 if leak_detector.has_leak(contexts, ours | chromium.gates):
                     self._start_draining("stray_context")
-                if len(self._context_pool) > 0 and not self._may_prewarm():
-                    self._context_pool.clear()
+                self._context_pool.clear_unless_allowed()
                 await asyncio.sleep(HEARTBEAT_S)
         self._start_draining("browser_lost")
         self._stop_jobs(BROWSER_LOST)

@@ -42,6 +42,20 @@ async def test_a_job_uses_it_up_and_gets_the_same_pixels(chromium, pool, site):
     assert (asked, len(pool), await chromium.list_context_ids()) == ([site.url()], 0, set())
 
 
+@pytest.mark.parametrize(("running_jobs", "opened_early"), [(1, 1), (2, 0)])
+async def test_a_job_opens_one_context_and_does_so_early_only_if_it_runs_alone(
+    chromium, pool, site, monkeypatch, running_jobs, opened_early
+):
+    monkeypatch.setattr(pool_module, "NEXT_CONTEXT_AFTER_S", 0)
+    monkeypatch.setattr(chromium, "jobs", running_jobs)
+    with pool.preparing_next(build_spec(site, url=site.url())):
+        later_timer = asyncio.Event()
+        asyncio.get_running_loop().call_later(0.001, later_timer.set)
+        await later_timer.wait()
+        assert len(pool) == opened_early
+    assert len(pool) == 1
+
+
 async def test_warming_up_leaves_the_page_blank(chromium, site):
     job_context = JobContext(chromium, ContextKey.for_attempt(build_spec(site, url=site.url())))
     frame = (await job_context.wait_until_open()).pages[0].main_frame
