@@ -2,7 +2,7 @@ from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
-    dependencies = [("jobs", "0005_recurringjob_run_as")]
+    dependencies = [("jobs", "0006_index_jobs_with_warnings")]
 
     operations = [
         migrations.RenameField(model_name="job", old_name="is_proof", new_name="is_startup_check"),
