@@ -9,8 +9,9 @@ from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.network import Request
 from apps.browser.failures import BrowserError
 from apps.browser.page.network_monitor import RENDERED_TYPES
-from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, IS_BROKEN
+from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, GET_RENDER_STATE, IS_BROKEN
 from apps.browser.page.tab import FONT_S, MAX_REFRESH_S, Tab
+from apps.browser.settling.rules import Reading
 
 STALL_S = 5
 """Stop waiting for requests when none of them has finished for this long."""
@@ -61,6 +62,21 @@ _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   }};
 }}"""
 
+_FINISH_ANIMATIONS = f"""() => {{
+  {ELEMENTS}{ANIMATIONS}
+  return document.getAnimations().length > 0 && ending(elements()).map(animation => animation.finish()).length > 0;
+}}"""
+
+
+async def wait_for_content(tab: Tab) -> None:
+    """Wait until the DOM is complete. A script may insert content only when a CSS transition has ended."""
+    if tab.until == "settled":
+        await tab.settling.wait()
+        for _ in range(_MAX_RENDER_ROUNDS):
+            if not await tab.call(_FINISH_ANIMATIONS):
+                break
+            await tab.settling.wait(after_frame=True)
+
 
 class RenderWaiter:
     def __init__(self, tab: Tab, animations: str, only: Frame | None = None) -> None:
@@ -71,15 +87,23 @@ class RenderWaiter:
         self._images = tab.until != "domcontentloaded"
         self._began = time.monotonic()
         self._activity = tab.monitor.activity
+        self._settles = tab.until == "settled"
+        self._first_reading: Reading | None = None
 
-    def looks_rendered(self) -> bool:
-        """Return true if the tab's last state had nothing pending, and no request has begun or ended since."""
-        tab = self._tab
-        if tab.is_rendering or (self._animations and tab.is_animating) or len(tab.page.frames) > 1:
+    async def looks_rendered(self) -> bool:
+        """Return true if nothing is pending, and if the page has not changed since an earlier call."""
+        tab, monitor = self._tab, self._tab.monitor
+        if len(tab.page.frames) > 1 or monitor.has_unchecked_assets:
             return False
-        if tab.monitor.has_unchecked_assets:
+        if self._first_reading and not self._settles:
+            await tab.wait_for_redirect()
+        state, reading = await asyncio.gather(tab.call(GET_RENDER_STATE), tab.settling.read())
+        self._first_reading = self._first_reading or reading
+        if state["rendering"] or (self._animations and state["animating"]) or reading.differs_from(self._first_reading):
             return False
-        return tab.monitor.activity == self._activity and not tab.monitor.get_rendered_requests(tab.page, tab.began)
+        if monitor.activity != self._activity or monitor.get_rendered_requests(tab.page, tab.began):
+            return False
+        return not self._settles or await tab.settling.check(reading)
 
     async def wait_for_viewport(self) -> None:
         await self._wait(everywhere=False)
@@ -90,14 +114,20 @@ class RenderWaiter:
 
     async def _wait(self, everywhere: bool) -> None:
         tab, monitor = self._tab, self._tab.monitor
-        await tab.wait_for_redirect()
+        if not self._settles:
+            await tab.wait_for_redirect()
         until = time.monotonic() + _FOLLOW_S
         for _ in range(_MAX_RENDER_ROUNDS):
             activity = monitor.activity
             changed = await self._render(everywhere)
             if time.monotonic() > until:
                 break
-            if not (await self._wait_for_requests() or changed or monitor.activity != activity):
+            changed |= await self._wait_for_requests()
+            if self._settles:
+                began = time.monotonic()
+                changed |= await tab.settling.wait()
+                until += time.monotonic() - began  # it has its own bound
+            if not (changed or monitor.activity != activity):
                 return
         self._give_up(*self._get_awaited_requests())
 

@@ -59,11 +59,9 @@ class Screenshotter:
         waiter = RenderWaiter(self._tab, options.animations)
         # Most pages are complete at their load event, so capture at once, and again only if the page then changes.
         is_viewport = not (element or options.full_page or options.clip)
-        is_as_loaded = self._tab.is_idle or not self._tab.has_waited_for_redirect
-        if is_viewport and is_as_loaded and waiter.looks_rendered():
+        if is_viewport and await waiter.looks_rendered():
             data = await self._capture_box(options, None)
-            await self._tab.wait_for_redirect()
-            if waiter.looks_rendered():
+            if await waiter.looks_rendered():
                 return data
         return await self._capture_box(options, await self._prepare_box(waiter, options, element))
 

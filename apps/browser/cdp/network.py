@@ -1,6 +1,5 @@
 """Tracks the requests of all the pages, frames and workers of a context."""
 
-import base64
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +11,8 @@ from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import Target
 
 ABORTED = "net::ERR_ABORTED"
-# Only small bodies are ever read, and no request's. A `maxPostDataSize` of 0 would mean no limit.
-ENABLE: Command = (
-    "Network.enable",
-    {"maxTotalBufferSize": 2_000_000, "maxResourceBufferSize": 1_000_000, "maxPostDataSize": 1},
-)
+# No response's body is ever read. A request's body tells a chain of requests to one URL from polling.
+ENABLE: Command = ("Network.enable", {"maxTotalBufferSize": 0, "maxResourceBufferSize": 0, "maxPostDataSize": 32_000})
 
 _NAMED_TYPES = {"document", "stylesheet", "image", "media", "font", "script", "xhr", "fetch", "ping"}
 _NAMED_TYPES |= {"texttrack", "eventsource", "manifest"}
@@ -36,6 +32,8 @@ class Request:
     frame_id: str
     loader_id: str
     session: CdpSession
+    post_data: str | None = ""
+    """None if the request has a body that is too large to be reported."""
     began: float = field(default_factory=time.monotonic)
     status: int = 0
     """0 until it has a response."""
@@ -49,11 +47,6 @@ class Request:
     @property
     def is_main_document(self) -> bool:
         return self.resource_type == "document" and self.page is not None and self.frame_id == self.page.id
-
-    async def read_body(self) -> bytes:
-        response = await self.session.send("Network.getResponseBody", {"requestId": self.id})
-        body: str = response["body"]
-        return base64.b64decode(body) if response["base64Encoded"] else body.encode(errors="replace")
 
 
 def to_resource_type(cdp_type: str) -> str:
@@ -101,6 +94,7 @@ class RequestTracker:
             frame_id=event.get("frameId") or target.frame_id,
             loader_id=event["loaderId"],
             session=target.session,
+            post_data=event["request"].get("postData") if event["request"].get("hasPostData") else "",
         )
         self._events.emit("request", request)
 

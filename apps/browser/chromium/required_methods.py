@@ -39,7 +39,7 @@ PAGE_METHODS = list_methods(
     IO="close read",
     Input="dispatchDragEvent dispatchKeyEvent dispatchMouseEvent dispatchTouchEvent insertText setInterceptDrags",
     Log="enable",
-    Network="emulateNetworkConditions enable getResponseBody setBypassServiceWorker",
+    Network="emulateNetworkConditions enable setBypassServiceWorker",
     Page="addScriptToEvaluateOnNewDocument bringToFront captureScreenshot createIsolatedWorld enable getFrameTree "
     "getLayoutMetrics getNavigationHistory handleJavaScriptDialog navigate navigateToHistoryEntry printToPDF reload "
     "resetNavigationHistory setFontFamilies setLifecycleEventsEnabled",

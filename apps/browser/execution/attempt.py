@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -144,11 +145,12 @@ class _AttemptRunner:
             self._builder.fail(self._executor.add_step_number(verdict))
 
     async def _work(self, lease: LocalLease) -> None:
+        deadline = time.monotonic() + self._spec.timeout_s
         lease.enter(ContextPhase.STARTING)
         self._gate.admit(lease)
         with self._builder.timed("context"):
             self._tabs = tabs = Tabs(await self._job_context.wait_until_open(), self._spec, self._monitor)
-            self._executor = await self._prepare(RunningJob(self._spec, self._builder, tabs))
+            self._executor = await self._prepare(RunningJob(self._spec, self._builder, tabs, deadline))
         lease.enter(ContextPhase.ACTIVE)
         await self._executor.run()
         tabs.page_monitor.check_pages()

@@ -19,6 +19,7 @@ from apps.browser.diagnostics.collector import MAX_LOG_ENTRIES
 from apps.browser.executors.selection import needs_playwright
 from apps.browser.failures import BrowserError
 from apps.browser.relay.client import ClientOptions
+from apps.browser.settling.page_activity import TRACKER_SCRIPT
 from apps.core.failures import JobFailed
 from apps.egress.gate import Gate
 from apps.egress.route_rules import RouteRules
@@ -114,7 +115,7 @@ class JobContext:
     async def _open_context(self) -> BrowserContext:
         # Each document and worker may log only as much as the job will read.
         log_limits = (MAX_LOG_ENTRIES + 1,) * 2 if self.key.keeps_console else (_MAX_CONSOLE_ERRORS, 0)
-        init_script = console.build_limit_script(*log_limits)
+        init_script = f"{TRACKER_SCRIPT};{console.build_limit_script(*log_limits)}"
         return await self._chromium.browser.new_context(self.key.device, self.gate.proxy_url, init_script)
 
     async def _open_page(self) -> BrowserContext:

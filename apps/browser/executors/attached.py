@@ -1,6 +1,8 @@
 """What the executors that use Playwright have in common: selectors, popups, and running steps in order."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
@@ -78,7 +80,7 @@ class AttachedExecutor(CaptureExecutor):
         return replace(failure, step=self.step_number, message=f"Step {self.step_number} ({name}): {failure.message}")
 
     async def _wait_for_first_page(self) -> None:
-        await self._settle(self.tab)
+        await self._wait_for_document(self.tab)
         if self._check_page and (self._spec.bundle or self._work.url):
             await self._check_page(None)
 
@@ -97,14 +99,14 @@ class AttachedExecutor(CaptureExecutor):
             if self._before_step:
                 await self._before_step(step)
             self._builder.outcome.acted |= step.acts
-            self.tab.is_idle &= isinstance(step, steps.Expect | steps.Extract)
             timeout_s = self._get_timeout_s(step)
+            self._deadline = min(self._job.deadline, time.monotonic() + (timeout_s or math.inf))
             try:
                 async with asyncio.timeout(timeout_s):
                     code = "script_error" if isinstance(step, steps.Evaluate) else "step_failed"
                     with failures.fail_as(code), translate_errors():
                         await self._run_step(step)
-                        await self._settle_after_step()
+                        await self._wait_after_step()
             except TimeoutError:
                 summary = f"The step took more than {timeout_s:g} s"
                 raise JobFailed(await self.build_timeout_failure("step_timeout", summary)) from None
@@ -112,7 +114,7 @@ class AttachedExecutor(CaptureExecutor):
             is_first_page = isinstance(step, steps.Goto | RecordedNavigate) and not self.had_acted
             if self._check_page and (is_first_page or isinstance(step, _CAPTURING_STEPS)):
                 await self._check_page(step)
-        self.step_number = None
+        self.step_number, self._deadline = None, self._job.deadline
 
     def _get_timeout_s(self, step: Any) -> float | None:
         raise NotImplementedError
@@ -121,19 +123,19 @@ class AttachedExecutor(CaptureExecutor):
         """Run a written or a recorded step, whichever this kind of job has."""
         raise NotImplementedError
 
-    async def _settle_after_step(self) -> None:
+    async def _wait_after_step(self) -> None:
         self._awaited, self._target = "the page", None
         tab = self.tab
         try:
-            await self._settle(tab)
+            await self._wait_for_document(tab)
         except (BrowserError, JobFailed):
             if not tab.page.is_closed:
                 raise
-            await self._settle(self.tab)
+            await self._wait_for_document(self.tab)
 
-    async def _settle(self, tab: Tab) -> None:
+    async def _wait_for_document(self, tab: Tab) -> None:
         """Wait for the page before the next step."""
-        await tab.settle()
+        await tab.wait_for_document()
 
     async def _capture(self, output: Output) -> None:
         if isinstance(output, Screenshot) and output.selector:

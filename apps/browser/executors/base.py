@@ -20,6 +20,8 @@ class RunningJob:
     spec: AttemptSpec
     builder: OutcomeBuilder
     tabs: Tabs
+    deadline: float
+    """When the job times out, on the monotonic clock."""
 
 
 class Executor(Protocol):

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from apps.browser import failures
-from apps.browser.capture import content, pdf
+from apps.browser.capture import content, pdf, render_wait
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.executors.base import RunningJob
 from apps.browser.failures import BrowserError
@@ -12,8 +12,9 @@ from apps.browser.page import conditions
 from apps.browser.page.asset_server import ORIGIN
 from apps.browser.page.geometry import Element
 from apps.browser.page.tab import Tab
+from apps.browser.settling.waiter import CaptureOptions
 from apps.core.failures import ErrorKind, Failure
-from apps.jobspec.outputs import Output, Pdf, PdfOptions, Screenshot, ScreenshotOptions
+from apps.jobspec.outputs import Animations, Output, Pdf, PdfOptions, Screenshot, ScreenshotOptions
 from apps.jobspec.steps import Condition
 
 _DIAGNOSIS_S = 4
@@ -25,6 +26,8 @@ class CaptureExecutor:
         self._spec, self._work, self._builder = job.spec, job.spec.work, job.builder
         self._first_tab = tab
         self._awaited = "the page"
+        self._deadline = job.deadline
+        """When the job, or the current step, times out."""
 
     @property
     def tab(self) -> Tab:
@@ -65,7 +68,7 @@ class CaptureExecutor:
 
     async def _wait_for_first_page(self) -> None:
         # A capture checks the page by itself, and overlaps with the wait for a late redirect.
-        await (self.tab.settle() if self._work.wait_for else self.tab.wait_for_load())
+        await (self.tab.wait_for_document() if self._work.wait_for else self.tab.wait_for_load())
 
     async def _wait_for(self, condition: Condition) -> None:
         await conditions.wait_for(self.tab.page.main_frame, condition)
@@ -75,7 +78,7 @@ class CaptureExecutor:
 
     async def _capture_output(self) -> None:
         if not (output := self._work.output):
-            await self.tab.settle()
+            await self.tab.wait_for_document()
             return
         with failures.fail_as("capture_failed"):
             await self._capture(output)
@@ -92,6 +95,7 @@ class CaptureExecutor:
         self, options: ScreenshotOptions, element: Element | None, name: str, is_output: bool = False
     ) -> None:
         self._awaited = f"`{options.selector}`" if element else "the page and its images to be drawn"
+        self._begin_capture(options.animations, is_output)
         data = await self.tab.retry_on_navigation(
             partial(Screenshotter(self.tab, self._builder).take, options, element)
         )
@@ -100,16 +104,26 @@ class CaptureExecutor:
 
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
         self._awaited = "the page and its images to be printed"
-        await self.tab.settle()
+        self._begin_capture(options.animations, is_output)
+        await self.tab.wait_for_document()
         data = await self.tab.retry_on_navigation(partial(pdf.print_page, self.tab, options, self._spec, self._builder))
         self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:
         self._awaited = "the page"
-        await self.tab.settle()
+        await self._wait_for_content(is_output=True)
         html = await self.tab.retry_on_navigation(partial(content.read_html, self.tab, self._builder))
         data = self._builder.redact_and_warn(html, "the content").encode()
         self._builder.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
+
+    async def _wait_for_content(self, is_output: bool = False) -> None:
+        self._begin_capture("disabled", is_output)
+        await self.tab.retry_on_navigation(partial(render_wait.wait_for_content, self.tab))
+
+    def _begin_capture(self, animations: Animations, is_output: bool) -> None:
+        self.tab.settling.begin_capture(
+            CaptureOptions(self._deadline, animations == "disabled", may_skip_time=is_output)
+        )
 
     def _describe_awaited(self) -> str:
         return self._awaited

@@ -48,6 +48,8 @@ class StepsExecutor(AttachedExecutor):
 
     async def _run_step(self, step: Step) -> None:
         page = self.tab.page
+        if isinstance(step, steps.Extract) and self._is_page_untouched():
+            await self._wait_for_content()
         # A window may close itself in response to a click, before the click has returned.
         with suppress_any_if(lambda: page.is_closed and isinstance(step, steps.Click | steps.Press)):
             frame = await self._find_frame(step)
@@ -56,10 +58,15 @@ class StepsExecutor(AttachedExecutor):
                 await self._lookahead.wait_for_element(step, frame.page, self._target)
             await self._dispatch(step, frame, self._target or frame.locator(":root"))
 
-    async def _settle(self, tab: Tab) -> None:
+    def _is_page_untouched(self) -> bool:
+        """Return true if the page has just been opened. After a wait or an action, what to read may be short-lived."""
+        earlier = self._work.steps[: (self.step_number or 1) - 1]
+        return isinstance(earlier[-1], steps.Goto) if earlier else not self._work.wait_for
+
+    async def _wait_for_document(self, tab: Tab) -> None:
         await tab.wait_for_load()
         self._look_ahead(is_new_document=False)
-        await tab.settle()
+        await tab.wait_for_document()
 
     def _on_navigated(self, frame: Frame) -> None:
         if frame is self.window.page.main_frame:

@@ -58,7 +58,7 @@ async def passes_check_url(window: Window, login: Login) -> bool:
     tab = window.tab
     await tab.goto(login.check_url, "load")
     try:
-        await tab.settle()
+        await tab.wait_for_document()
     except JobFailed as error:
         if error.failure.status in UNAUTHORIZED_STATUSES:
             return False

@@ -49,7 +49,7 @@ class LoginFlow:
         self._has_typed = False
         # A separate outcome: what a login reads is not for the submitter, and a login is safe to repeat.
         login_spec = replace(spec, work=login.work, device=get_effective_device(spec), bundle=None, function="")
-        login_job = RunningJob(login_spec, OutcomeBuilder(login_spec), job.tabs)
+        login_job = replace(job, spec=login_spec, builder=OutcomeBuilder(login_spec))
         self.executor = get_attached_executor(login_spec)(login_job, playwright, window, before_step=self._before_step)
 
     @property
@@ -105,7 +105,7 @@ class LoginFlow:
         # The page after a login need not show the `logged_in` sign, which describes `check_url`.
         sign = None if login.check_url and login.logged_out else login.logged_in
         while True:
-            await tab.settle()
+            await tab.wait_for_document()
             now = time.monotonic()
             is_waiting = tab.monitor.pending(_REQUEST_TYPES, self._submitted_at or began)
             if is_waiting and now < began + RESPONSE_S - REJECTION_S:

@@ -14,7 +14,6 @@ from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import Target
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.asset_server import ORIGIN, missing_asset_failure
-from apps.browser.page.idle_detection import PageSources
 from apps.browser.page.network_idle import NetworkIdleTracker
 from apps.core.failures import ErrorKind, Failure
 from apps.egress.gate import Gate
@@ -43,7 +42,6 @@ class NetworkMonitor:
         """While true, the submitter's options do not apply, and the page's activity is not reported to them."""
         self.activity = 0
         """Rises whenever a request that a capture waits for begins or ends."""
-        self.sources = PageSources()
         self.idleness = NetworkIdleTracker()
         self._spec = spec
         self._gate = gate
@@ -154,12 +152,8 @@ class NetworkMonitor:
     def _on_request(self, request: Request) -> None:
         self._pending[request] = None
         self.activity += request.resource_type in RENDERED_TYPES
-        if request.is_main_document:
-            self.sources = PageSources()
-        self.sources.record_request(request.resource_type)
 
     def _on_response(self, request: Request) -> None:
-        self.sources.record_response(request)
         if request.is_main_document:
             self._errors.pop(_normalize_url(request.url), None)
             _remember(self._statuses, request.url, request.status)

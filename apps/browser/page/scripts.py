@@ -21,7 +21,7 @@ IS_BROKEN = """
   const isBroken = image => image.complete && image.currentSrc && !image.naturalWidth && !image.naturalHeight
     && image.checkVisibility() && image.width > 1;
 """
-_GET_RENDER_STATE = f"""() => {{
+GET_RENDER_STATE = f"""() => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
   document.documentElement?.getBoundingClientRect();  // backgrounds and fonts are asked for as the page is laid out
   // Reading an element is slow, so skip the most numerous of those that are no image and cannot have a shadow root.
@@ -32,21 +32,17 @@ _GET_RENDER_STATE = f"""() => {{
     animating: ending(all).length > 0,
   }};
 }}"""
-GET_PAGE_STATE = f"""withRenderState => {{
+GET_PAGE_STATE = """() => {
   const [entry] = performance.getEntriesByType("navigation");
-  return {{
+  return {
     status: entry?.responseStatus ?? 0,
     type: document.contentType,
-    bytes: entry?.decodedBodySize,
-    state: document.readyState,
     cut: document.readyState === "complete" && entry?.domContentLoadedEventStart === 0,
-    ...withRenderState && (globalThis.getRenderState = {_GET_RENDER_STATE})(),
-  }};
-}}"""
+  };
+}"""
 # Timers fire in order, so this one fires after any of the page's that were due, however busy the host is.
 WAIT_AFTER_LOAD = """async ms => {
   const loaded = performance.getEntriesByType("navigation")[0]?.loadEventEnd;
   if (loaded && !matchMedia("(scripting: none)").matches)
     await new Promise(done => setTimeout(done, Math.max(1, loaded + ms - performance.now())));
-  return globalThis.getRenderState?.() ?? {};
 }"""

@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from apps.browser import failures
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.network import ABORTED
 from apps.browser.cdp.page import Page
-from apps.browser.page import idle_detection, scripts
+from apps.browser.page import scripts
 from apps.browser.page.asset_server import ORIGIN
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.page_monitor import PageMonitor
+from apps.browser.settling.waiter import SettleWaiter
 from apps.core.failures import Failure, JobFailed
 from apps.jobspec.base import LoadState
 from apps.jobspec.work import Work
@@ -31,7 +32,6 @@ FONT_S = 3.2
 _POLL_S = 0.1
 _NETWORK_IDLE_POLL_S = 0.02
 _START_S = 1
-_MIN_IDLE_CHECK_S = 0.012
 _LOAD_BLOCKING_TYPES = ("document", "script", "stylesheet", "image")
 _SAME_DOCUMENT = ("sameDocument", "historySameDocument")
 
@@ -50,23 +50,15 @@ class Tab:
         """The document's URL. For Chromium's error page, the URL that failed."""
         self.began = 0.0
         """When the latest navigation began."""
-        self.is_rendering = False
-        """At the last check, a font or an image was still loading."""
-        self.is_animating = False
-        """At the last check, an animation was still running."""
-        self.has_waited_for_redirect = True
-        """The short period after the load event, in which a page often redirects or changes, is over."""
-        self.is_idle = False
-        """None of the document's scripts can run again, and no step has changed it since it loaded."""
         self.unresponsive_frames: set[Frame] = set()
         self.followed_frames: set[Frame] = set()
+        self.settling = SettleWaiter(page, context, self.unresponsive_frames, monitor.warn)
         self._work = work
+        self._has_waited_for_redirect = True
         self._is_error_page = False
         self._navigating = False
         self._expected_until = 0.0
         self._reached = {"domcontentloaded", "load"}
-        self._loaded_at = 0.0
-        self._is_small = False
         self._navigation_count = self._commit_count = 0
         self._changed = asyncio.Event()
         self._listen()
@@ -82,7 +74,7 @@ class Tab:
         # The previous document may have stopped loading meanwhile, which must not count as the end of this navigation.
         self._navigating |= "loaderId" in response and self._commit_count == commit_count
 
-    async def settle(self) -> None:
+    async def wait_for_document(self) -> None:
         """Wait until the page has loaded and is not about to navigate. Raise if it is an error page."""
         await self.retry_on_navigation(lambda: asyncio.sleep(0))
 
@@ -144,9 +136,7 @@ class Tab:
     async def _attempt(self, action: Callable[[], Awaitable[T]]) -> T:
         if self.until == "networkidle" and "networkidle" not in self._reached:
             await self._wait_for_network_idle()
-        state = await self.call(scripts.GET_PAGE_STATE, self.is_idle or not self.has_waited_for_redirect)
-        self._record_render_state(state)
-        self._is_small = state["type"] == "text/html" and 0 < state.get("bytes", 0) <= idle_detection.MAX_DOCUMENT_BYTES
+        state = await self.call(scripts.GET_PAGE_STATE)
         failure = _not_a_page(self.url).failure if state["type"] == "application/pdf" else self.failure(state["status"])
         if failure:
             await self.wait_for_redirect()
@@ -164,30 +154,23 @@ class Tab:
         self._reached.add("networkidle")
 
     async def wait_for_redirect(self) -> None:
-        if not self.has_waited_for_redirect:
+        """Wait out the short period after the load event in which a page often redirects, if a script may run in it."""
+        if not (self._has_waited_for_redirect or self.settling.has_settled):
             navigation_count = self._navigation_count
-            idle_state = await self._get_state_if_idle()
-            state = idle_state or await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
-            self.has_waited_for_redirect = self._navigation_count == navigation_count
-            self.is_idle = self.has_waited_for_redirect and bool(idle_state)
-            self._record_render_state(state)
+            if await self._may_redirect():
+                await self.call(scripts.WAIT_AFTER_LOAD, REDIRECT_WAIT_MS)
+            self._has_waited_for_redirect = self._navigation_count == navigation_count
 
-    async def _get_state_if_idle(self) -> Any:
-        """Return the render state if no script can run again. Skip the check if the wait is nearly over anyway."""
-        sources, left_s = self.monitor.sources, self._loaded_at + REDIRECT_WAIT_MS / 1000 - time.monotonic()
-        if left_s < _MIN_IDLE_CHECK_S or not (self._is_small and sources.are_readable):
-            return None
-        # Another window or a service worker could navigate this page.
-        if len(self.context.targets) > 1 or not sources.are_of(self.page.main_frame):
-            return None
-        state, is_harmless = await asyncio.gather(
-            self.call(idle_detection.GET_STATE_IF_IDLE), sources.have_no_callbacks(left_s)
-        )
-        is_complete = sources.are_readable and not self.monitor.pending(("script",), self.began)
-        return state if is_harmless and is_complete else None
+    async def _may_redirect(self) -> bool:
+        if len(self.context.targets) > 1 or self.page.main_frame.children:  # another window, a worker or a frame
+            return True
+        reading = await self.settling.read()
+        return bool(reading.unfinished or reading.network.streams) or reading.page.may_run_within(REDIRECT_WAIT_MS)
 
-    def _record_render_state(self, state: dict[str, Any]) -> None:
-        self.is_rendering, self.is_animating = state.get("rendering", True), state.get("animating", True)
+    @property
+    def load_state(self) -> Literal["domcontentloaded", "load", "networkidle"]:
+        """Return what a navigation waits for. A page is waited for to settle only when something is read from it."""
+        return "load" if self.until == "settled" else self.until
 
     @property
     def shows_bundle(self) -> bool:
@@ -230,7 +213,7 @@ class Tab:
             "Page.navigatedWithinDocument": self._on_moved_within,
             "Page.frameStoppedLoading": self._on_stopped,
             "Page.domContentEventFired": lambda _: self._record_load_state("domcontentloaded"),
-            "Page.loadEventFired": self._on_loaded,
+            "Page.loadEventFired": lambda _: self._record_load_state("load"),
         }.items():
             self.session.on(name, listener)
         self.session.on("close", self._record_navigation)
@@ -268,13 +251,9 @@ class Tab:
             self.url = frame.get("unreachableUrl") or frame["url"]
             self._is_error_page = "unreachableUrl" in frame
             self._navigating, self._expected_until, self._reached = False, 0, set()
-            self.has_waited_for_redirect, self.is_idle, self._loaded_at = False, False, 0
+            self._has_waited_for_redirect = False
             self._commit_count += 1
             self._record_navigation()
-
-    def _on_loaded(self, _: dict[str, Any]) -> None:
-        self._loaded_at = time.monotonic()
-        self._record_load_state("load")
 
     def _on_moved_within(self, event: dict[str, Any]) -> None:
         if event["frameId"] == self.page.id and event["navigationType"] == "fragment":

@@ -116,7 +116,7 @@ class Replay:
         tab = window.tab
         match step:
             case recorded.RecordedNavigate() if step.url != BLANK:
-                await (frame.goto(step.url, wait_until=tab.until) if frame.parent_frame else tab.goto(step.url))
+                await (frame.goto(step.url, wait_until=tab.load_state) if frame.parent_frame else tab.goto(step.url))
             case recorded.RecordedKey():
                 if not await self._input.press(window, step):
                     self._monitor.warn("key_skipped", f"{self._step_label}: The keyboard has no such key.")
@@ -230,7 +230,7 @@ class Replay:
         self.awaited = "the frame to load"
         if frame.parent_frame and not frame.is_detached():
             with suppress_any_if(lambda: frame.is_detached() or frame.page.is_closed()):
-                await frame.wait_for_load_state(tab.until)
+                await frame.wait_for_load_state(tab.load_state)
 
     def _listen(self, page: Page) -> None:
         page.on("framenavigated", lambda frame: self._navigated.add(frame))

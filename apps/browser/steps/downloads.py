@@ -139,7 +139,7 @@ class DownloadStep:
         if not response.get("isDownload"):
             if response.get("errorText", ABORTED) == ABORTED:
                 raise failures.job_failed("no_content", f"{url} gave no file, as with status 204.")
-            await tab.settle()
+            await tab.wait_for_document()
             raise JobFailed(tab.monitor.get_load_failure(url, response["errorText"]))
 
     async def _receive(self, download: Download) -> ArtifactContent:

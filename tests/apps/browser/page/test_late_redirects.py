@@ -1,10 +1,7 @@
 """Which pages skip the wait for a late redirect. The wait is made long, so that a missed redirect shows."""
 
-import asyncio
-
 import pytest
 
-from apps.browser.cdp.network import Request
 from apps.browser.page import tab
 from apps.jobspec.attempt import HtmlBundle
 from tests.apps.browser.support import click, output, script_reply
@@ -19,31 +16,36 @@ BOUND = "location.replace.bind(location, '/next')"
     [
         "<h1>Plain</h1>",
         "<h1>Plain</h1><script>document.title = 6 * 7</script>",
+        "Plain<script>onresize = () => 0; clearTimeout(setTimeout(() => 0)); setTimeout(() => 0, 4e6)</script>",
         "<h1>Plain</h1><script src=/small.js></script><link rel=stylesheet href='data:text/css,p{}'>",
     ],
 )
 async def test_a_page_whose_scripts_cannot_run_again_is_not_waited_for(job, site, monkeypatch, html):
     monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
     site.add("/small.js", script_reply("document.querySelector('h1').append('!')"))
-    assert b"Plain" in output(await job(html, output="content"))
+    assert b"Plain" in output(await job(html, output="content", wait_until="load"))
 
 
 async def test_nor_is_a_submitted_document(job, monkeypatch):
     monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
-    assert b"Plain" in output(await job(bundle=HtmlBundle(b"<h1>Plain</h1>"), output="content", timeout_s=20))
+    assert b"Plain" in output(
+        await job(bundle=HtmlBundle(b"<h1>Plain</h1>"), output="content", wait_until="load", timeout_s=20)
+    )
 
 
 async def test_nor_is_a_page_that_a_step_leads_to(job, site, monkeypatch):
     monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
     site.add("/next", "<h1>Plain</h1>")
-    assert b"Plain" in output(await job("<a href=/next>go</a>", steps=[click("a")], output="content", timeout_s=20))
+    assert b"Plain" in output(
+        await job("<a href=/next>go</a>", steps=[click("a")], output="content", wait_until="load", timeout_s=20)
+    )
 
 
 async def test_a_page_is_not_judged_by_a_request_that_gave_no_document(job, site, monkeypatch):
     monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3000)
     site.pages |= {"/empty": Reply(status=204), "/next": "Arrived"}
     page = f"<script>onload = () => {{ location = '/empty'; scheduler.postTask({BOUND}, {{delay: 1500}}) }}</script>"
-    assert b"Arrived" in output(await job(page, output="content"))
+    assert b"Arrived" in output(await job(page, output="content", wait_until="load"))
 
 
 LATE = [
@@ -76,10 +78,4 @@ async def test_any_other_is(job, site, monkeypatch, html):
     site.add("/spin.js", script_reply("for (;;);"))
     site.add("/slow", lambda visit: site.closing.wait(0.4) or "")
     site.add("/next", "Arrived")
-    assert b"Arrived" in output(await job(html, output="content"))
-
-
-async def test_a_script_that_cannot_be_read_costs_only_the_wait(job, site, monkeypatch):
-    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 1000)
-    monkeypatch.setattr(Request, "read_body", lambda _: asyncio.Event().wait())
-    assert b"Plain" in output(await job("<h1>Plain</h1>", output="content"))
+    assert b"Arrived" in output(await job(html, output="content", wait_until="load"))

@@ -1,0 +1,39 @@
+// Runs in a document's isolated world, or in a worker. Returns what the tracker has recorded and how the DOM has changed.
+async (queryEvent, answerEvent, query, afterFrame) => {
+  const {document} = globalThis, canWait = document && !matchMedia("(scripting: none)").matches;
+  if (afterFrame && canWait) await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+  let answer = "{}";
+  performance.addEventListener(answerEvent, event => answer = event.detail, {once: true});
+  performance.dispatchEvent(new CustomEvent(queryEvent, {detail: query}));
+  if (!document) return JSON.parse(answer);
+
+  // A change is new if no element at the same place in the tree has had that kind of change.
+  const getPlace = node =>
+    node ? `${getPlace(node.parentElement)} ${node.nodeName}${node.getAttribute?.("id")?.replace(/\d/g, "") ?? ""}` : "";
+  const getSize = node => (node.textContent?.length ?? 0) + (node.nodeType === Node.ELEMENT_NODE);
+  const dom = globalThis.domChanges ??= {count: 0, size: 0, places: new Set(), seen: new WeakMap()};
+  dom.record ??= records => {
+    for (const {target, attributeName, addedNodes, removedNodes, oldValue, type} of records) {
+      dom.count++;
+      for (const node of addedNodes) dom.size += getSize(node);
+      for (const node of removedNodes) dom.size -= getSize(node);
+      if (type === "characterData") dom.size += target.length - oldValue.length;
+      if (!target.isConnected || dom.seen.get(target) === attributeName) continue;
+      dom.seen.set(target, attributeName);
+      dom.places.add(`${getPlace(target)} ${attributeName}`);
+    }
+  };
+  if (!dom.observer) {
+    dom.observer = new MutationObserver(dom.record);
+    dom.observer.observe(document, {subtree: true, childList: true, attributes: true, characterDataOldValue: true});
+  }
+  dom.record(dom.observer.takeRecords());
+  const root = document.scrollingElement ?? document.documentElement;
+  return {
+    ...JSON.parse(answer),
+    mutations: dom.count,
+    mutated_places: dom.places.size,
+    content_size: dom.size,
+    page_size: root ? root.scrollWidth + root.scrollHeight : 0,
+  };
+}
