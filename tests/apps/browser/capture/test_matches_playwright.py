@@ -1,6 +1,7 @@
 """Loadline's own CDP client must not change a capture: each is compared with that of a plain Playwright script."""
 
 import io
+from dataclasses import replace
 
 import pytest
 from PIL import Image, ImageChops
@@ -79,7 +80,8 @@ async def open_plain(plain_browser, site):
 def assert_same_pixels(outcome, png):
     ours, theirs = picture(outcome), Image.open(io.BytesIO(png)).convert("RGB")
     assert ours.size == theirs.size
-    assert max(most for _, most in ImageChops.difference(ours, theirs).getextrema()) <= OWN_VARIATION
+    difference = ImageChops.difference(ours, theirs)
+    assert max(most for _, most in difference.getextrema()) <= OWN_VARIATION, f"They differ in {difference.getbbox()}."
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,14 @@ async def test_a_screenshot_has_the_pixels_of_a_plain_script_s(job, open_plain, 
 
 
 @pytest.mark.parametrize("device", DEVICES)
-async def test_fonts_and_controls_match_in_the_page_and_in_another_site_s_frame(job, site, open_plain, device):
+async def test_fonts_and_controls_match(job, open_plain, device):
+    outcome = await job(FONTS, device=device, output="screenshot")
+    assert_same_pixels(outcome, await (await open_plain(device)).screenshot())
+
+
+@pytest.mark.parametrize("device", [replace(device, scale=1) for device in DEVICES])
+async def test_fonts_and_controls_match_in_another_site_s_frame(job, site, open_plain, device):
+    """At any other scale Chromium stretches the frame's picture, while the capture is changing the page's scale."""
     frame_url = site.add("/frame", FONTS).replace("127.0.0.1", "localhost")
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
     html = f"{FONTS}<iframe src={frame_url} width=550 height=300></iframe>"
