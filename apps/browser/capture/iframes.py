@@ -20,7 +20,7 @@ from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 
 _MAX_SHOTS = 3
-_IS_SHOWN = "el => el.clientWidth > 1 && el.clientHeight > 1 && el.checkVisibility({visibilityProperty: true})"
+IS_SHOWN = "el => el.clientWidth > 1 && el.clientHeight > 1 && el.checkVisibility({visibilityProperty: true})"
 _INSETS = """element => {
   const style = getComputedStyle(element), zoom = element.getBoundingClientRect().width / element.offsetWidth;
   return ["Left", "Top", "Right", "Bottom"]
@@ -101,7 +101,7 @@ async def find_outermost(
     iframes = []
     for frame in parent.children:
         with _unless_detached(frame):
-            if not frame.url or not await (element := await frame.get_owner_element()).evaluate(_IS_SHOWN):
+            if not frame.url or not await (element := await frame.get_owner_element()).evaluate(IS_SHOWN):
                 continue
             if not await is_wanted(frame, element):
                 iframes += await find_outermost(frame, is_wanted, viewport)
@@ -202,7 +202,7 @@ class IframeCapturer:
 
     async def wait_for_render(self, iframe: Iframe) -> bool:
         """Wait for the iframe to be rendered. Return true if any of it is in view."""
-        if is_in_view := await self._wait_for_paint(iframe.frame, iframe.element):
+        if is_in_view := await self.wait_for_paint(iframe.frame, iframe.element):
             await RenderWaiter(self._tab, self._animations, iframe.frame).wait_for_viewport()
         return is_in_view
 
@@ -216,7 +216,7 @@ class IframeCapturer:
                 break
         return await asyncio.to_thread(_crop, shot, region.scaled(self._scale))
 
-    async def _wait_for_paint(self, frame: Frame, element: RemoteObject) -> bool:
+    async def wait_for_paint(self, frame: Frame, element: RemoteObject) -> bool:
         """Wait for the iframe to be painted. Return false if it is out of view, where it never is."""
         if not await element.evaluate(_IS_IN_VIEW):
             return False
@@ -224,8 +224,8 @@ class IframeCapturer:
             async with best_effort(STALL_S):  # RenderWaiter warns about an unresponsive frame
                 await frame.call(_PAINTED)
                 for inner in frame.children:
-                    if inner.url and await (owner := await inner.get_owner_element()).evaluate(_IS_SHOWN):
-                        await self._wait_for_paint(inner, owner)
+                    if inner.url and await (owner := await inner.get_owner_element()).evaluate(IS_SHOWN):
+                        await self.wait_for_paint(inner, owner)
         return True
 
 

@@ -5,7 +5,10 @@ import math
 import re
 from typing import Any
 
-from apps.browser.capture import pdf_header_footer, pdf_iframes, print_layout
+from apps.browser.capture import pdf_header_footer, pdf_iframes, pdf_webgl, print_layout
+from apps.browser.capture.adjustments import fixed_bars
+from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.capture.scroll_through import load_whole_page
@@ -33,14 +36,24 @@ _URL_AND_TITLE = "() => ({url: location.href, title: document.title || location.
 _TITLE = re.compile(rb"/Title (?:\((?:\\.|[^\\)])*\)|<[0-9A-Fa-f]*>)", re.S)
 
 
-async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: OutcomeBuilder) -> bytes:
+async def print_page(
+    tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: OutcomeBuilder, adjuster: PageAdjuster
+) -> bytes:
     media = spec.work.media
     templates = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
     filled = {name: pdf_header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in templates.items()}
     # Set before printing, so that fonts and images that only the print style uses are waited for.
     await tab.page.set_media(media=media or "print")
     await print_layout.begin(tab)
-    await load_whole_page(tab, RenderWaiter(tab, options.animations), math.inf)
+    loaded = await load_whole_page(adjuster, RenderWaiter(tab, options.animations), math.inf, from_top=True)
+    screenshotter, has_iframes = Screenshotter(tab, builder, adjuster), bool(tab.page.main_frame.children)
+    if loaded.has_plugin or has_iframes:
+        await warn_about_embedded_pdfs(tab)
+    if loaded.has_canvas or has_iframes:
+        await pdf_webgl.prepare_canvases(adjuster.overrides, screenshotter, options.animations)
+    if loaded.has_fixed:
+        await fixed_bars.watch_printing(adjuster.overrides)
+    await pdf_header_footer.load_fonts(tab, filled.values())
     redacted = await _redact_url_and_title(tab, builder)
     async with mask_secrets(tab, builder, links=True):
         data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), redacted)
@@ -49,8 +62,9 @@ async def print_page(tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: 
         async with mask_secrets(tab, builder, links=True):
             return await _print(tab, chosen.model_copy(update=changed), paper, redacted)
 
+    if loaded.has_fixed:
+        data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, print_again)
     if blank := await pdf_iframes.find_unprintable(tab):
-        screenshotter = Screenshotter(tab, builder)
         data = await pdf_iframes.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
     await print_layout.end(tab)
     texts = f"{options.header_template} {options.footer_template}"

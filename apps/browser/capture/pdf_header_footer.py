@@ -4,11 +4,12 @@ import base64
 import contextlib
 import html
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ada_url import URL
 
+from apps.browser.cdp.javascript import call_function
 from apps.browser.failures import limit_exceeded
 from apps.browser.page.asset_server import ORIGIN, Assets, missing_asset_failure
 from apps.browser.page.tab import Tab
@@ -41,7 +42,7 @@ _CSS_MARGINS = """() => {
 }"""
 _WRITE = """html => new Promise(loaded => {
   document.open();
-  addEventListener("load", () => loaded());
+  addEventListener("load", () => (document.body.offsetHeight, document.fonts.ready.then(() => loaded())));
   document.write(html);
   document.close();
 })"""
@@ -58,6 +59,11 @@ _FILL = """texts => {
   const broken = [...document.images].some(image => image.src && image.src !== "data:," && !image.naturalWidth);
   return {html: document.body.innerHTML, height: document.body.offsetHeight, broken};
 }"""
+_LOAD_FONTS = """async urls => {
+  globalThis.fonts = urls.map(url => new FontFace("template", `url("${url}")`));  // the reference keeps them cached
+  return (await Promise.allSettled(fonts.map(font => font.load()))).map(({status}) => status === "fulfilled");
+}"""
+_FONT_FACE = re.compile(r"@font-face\s*\{[^}]*", re.I)
 _MARKUP = re.compile(r"<!--.*?(?:-->|\Z)|<style\b.*?(?:</style|\Z)|<[a-z][^<>]*>", re.I | re.S)
 _SOURCE = re.compile(r"""(\s(?:src|href|xlink:href)\s*=\s*)("[^"]*"|'[^']*'|[^\s>]+)""", re.I)
 _CSS_URL = re.compile(r"""\burl\(("[^"]*"|'[^']*'|[^()]*)\)""", re.I)
@@ -98,6 +104,22 @@ def inline_assets(template: str, spec: AttemptSpec, warn: Callable[[str, str], N
         return _CSS_URL.sub(in_css, text)
 
     return _MARKUP.sub(in_markup, template)
+
+
+async def load_fonts(tab: Tab, templates: Iterable[str]) -> None:
+    """Load the fonts of the templates into the renderer's memory cache, since printing does not wait for them."""
+    rules = [rule for template in templates for rule in _FONT_FACE.findall(template)]
+    sources = [[url.strip().strip("\"'") for url in _CSS_URL.findall(rule)] for rule in rules]
+    faces = [urls for face in sources if (urls := [url for url in face if url.lower().startswith("data:")])]
+    if not (urls := list(dict.fromkeys(url for face in faces for url in face if url != "data:,"))):
+        return
+    # A world with a policy of its own is exempt from the page's `font-src`.
+    world = {"frameId": tab.page.id, "worldName": "loadline-fonts", "contentSecurityPolicy": "font-src data:"}
+    context = await tab.session.send("Page.createIsolatedWorld", world)
+    results = (await call_function(tab.session, context, _LOAD_FONTS, [urls], by_value=True))["value"]
+    failed = {url for url, is_loaded in zip(urls, results, strict=True) if not is_loaded}
+    if any(failed.issuperset(face) for face in faces):
+        tab.monitor.warn("resource_failed", "A header or footer has a font that the browser could not load.")
 
 
 async def build_print_arguments(

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from apps.browser.capture import iframes
+from apps.browser.capture.adjustments.top_layer import MOVE_TO_TOP_LAYER
 from apps.browser.capture.iframes import Iframe, IframeCapturer
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.cdp.frame import Frame
@@ -30,32 +31,6 @@ _MEASURE_ON_PAPER = """iframe => {
   const gauge = {size: measure(), isSure: !(hasNoScripts && isFluid), cancel: () => query.onchange = null};
   query.onchange = ({matches}) => { if (!matches) gauge.size = measure(); };
   return gauge;
-}"""
-# In the top layer nothing clips, fades or covers the iframe, and unlike a move in the DOM this does not reload it.
-_MOVE_TO_TOP_LAYER = """(iframe, [width, height]) => {
-  const {background, colorScheme, zoom} = getComputedStyle(iframe), [x, y] = [scrollX, scrollY];
-  const sheet = new CSSStyleSheet(), roots = new Set([document, iframe.getRootNode()]);
-  const important = rules => rules.replaceAll(";", " !important;");
-  const own = `all: initial; display: block; position: fixed; width: ${width}px; height: ${height}px;
-    background: ${background}; color-scheme: ${colorScheme}; zoom: ${zoom / iframe.currentCSSZoom};`;
-  const move = (left, top) => sheet.replaceSync(`@layer {
-    [data-loadline-lifted] { ${important(`${own} left: ${left}px; top: ${top}px;`)} }
-    :root, body { ${important("background: none; color-scheme: light; transition: none;")} }
-    :root, ::backdrop, :is(:modal, :popover-open):not([data-loadline-lifted]) { opacity: 0 !important }
-  }`);
-  move(0, 0);
-  iframe.popover = "manual";
-  iframe.showPopover();
-  iframe.toggleAttribute("data-loadline-lifted");
-  for (const root of roots) root.adoptedStyleSheets.push(sheet);
-  const cancel = () => {
-    iframe.popover = null;
-    iframe.removeAttribute("data-loadline-lifted");
-    for (const root of roots) root.adoptedStyleSheets = root.adoptedStyleSheets.filter(other => other !== sheet);
-    for (const fade of document.documentElement.getAnimations()) if (fade instanceof CSSTransition) fade.finish();
-    scrollTo({left: x, top: y, behavior: "instant"});
-  };
-  return {move, cancel};
 }"""
 _SET_BACKGROUND = """async (iframe, src) => {
   await Object.assign(new Image(), {src}).decode();  // the page's security policy may refuse it
@@ -120,11 +95,11 @@ async def _capture_tiles(tab: Tab, iframe: Iframe, box: Box, capturer: IframeCap
     lifts: list[RemoteObject] = []
     tiles = []
     async with iframes.undo_afterwards(tab, lifts):
-        lifts.append(await iframe.element.evaluate_handle(_MOVE_TO_TOP_LAYER, [box.width, box.height]))
+        lifts.append(await iframe.element.evaluate_handle(MOVE_TO_TOP_LAYER, [box.width, box.height]))
         ancestor = iframe.frame.parent
         while ancestor and ancestor.parent:
             element = await ancestor.get_owner_element()
-            lifts.append(await element.evaluate_handle(_MOVE_TO_TOP_LAYER, [screen.width, screen.height]))
+            lifts.append(await element.evaluate_handle(MOVE_TO_TOP_LAYER, [screen.width, screen.height]))
             ancestor = ancestor.parent
         for part in box.tiles(screen):
             await lifts[0].evaluate("(lift, to) => lift.move(...to)", [-part.x, -part.y])

@@ -9,6 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from apps.browser.capture import iframes, stitch
+from apps.browser.capture.adjustments import fixed_bars, overlays
+from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.scroll_through import load_whole_page
 from apps.browser.capture.secret_masking import mask_secrets
@@ -48,12 +51,13 @@ class _Viewport(NamedTuple):
 
 
 class Screenshotter:
-    def __init__(self, tab: Tab, builder: OutcomeBuilder) -> None:
+    def __init__(self, tab: Tab, builder: OutcomeBuilder, adjuster: PageAdjuster) -> None:
         metrics = tab.page.metrics
         self._tab = tab
         self._device = _Viewport(metrics["width"], metrics["height"], metrics["deviceScaleFactor"])
         self._limits = builder.limits
         self._builder = builder
+        self._adjuster = adjuster
 
     async def take(self, options: ScreenshotOptions, element: Element | None = None) -> bytes:
         waiter = RenderWaiter(self._tab, options.animations)
@@ -123,21 +127,30 @@ class Screenshotter:
         if element:
             return await self._prepare_element_box(waiter, element)
         if not (options.full_page or options.clip):
-            await waiter.wait_for_viewport()
+            await self._prepare_viewport(waiter, None)
             return None
         tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
-        clip = options.clip and Box.enclosing(**options.clip.model_dump())
+        clip = Box.enclosing(**options.clip.model_dump()) if options.clip else None
         if clip and clip == clip.intersect((await get_layout(self._tab))[1]):
-            await waiter.wait_for_viewport()
+            await self._prepare_viewport(waiter, clip)
             return clip
-        end = await load_whole_page(self._tab, waiter, tallest)
+        loaded = await load_whole_page(self._adjuster, waiter, tallest, from_top=not clip)
+        if loaded.has_fixed and not clip:
+            await fixed_bars.arrange_for_full_page(self._adjuster.overrides)
+        if loaded.has_plugin or self._tab.page.main_frame.children:
+            await warn_about_embedded_pdfs(self._tab, clip)
         page, _ = await get_layout(self._tab)
         if clip:
             return _clip_to_page(self._tab, clip, page, "`clip`")
         if await scrolling.has_hidden_overflow(self._tab):
             message = "The page scrolls inside an element; a taller `viewport` shows more of it."
             self._tab.monitor.warn("content_clipped", message)
-        return page._replace(height=min(page.height, int(end or page.height)))
+        return page._replace(height=min(page.height, int(loaded.end or page.height)))
+
+    async def _prepare_viewport(self, waiter: RenderWaiter, clip: Box | None) -> None:
+        await waiter.wait_for_viewport()
+        await self._adjuster.hider.hide()
+        await warn_about_embedded_pdfs(self._tab, clip or (await get_layout(self._tab))[1])
 
     async def _prepare_element_box(self, waiter: RenderWaiter, element: Element) -> Box:
         await element.wait_until_attached()
@@ -145,9 +158,11 @@ class Screenshotter:
         await element.wait_until_visible()
         await element.evaluate(_INTO_VIEW)
         if (size := await element.get_bounds()) and size.height > self._device.height:
-            await load_whole_page(self._tab, waiter, math.inf)
+            await load_whole_page(self._adjuster, waiter, math.inf)
         else:
             await waiter.wait_for_viewport()
+            await self._adjuster.hider.hide()
+        await overlays.hide_overlays(self._adjuster.overrides, element)
         if await scrolling.has_hidden_overflow(self._tab, element):
             self._tab.monitor.warn(
                 "content_clipped", "The element scrolls; what is behind its scroll bar is not shown."
@@ -158,6 +173,7 @@ class Screenshotter:
             raise job_failed("capture_failed", "The element was no longer visible.")
         page, viewport = await get_layout(self._tab)
         box = Box.enclosing(bounds.x + viewport.x, bounds.y + viewport.y, bounds.width, bounds.height)
+        await warn_about_embedded_pdfs(self._tab, box)
         return _clip_to_page(self._tab, box, page, "The element")
 
     async def _capture_masked(self, options: ScreenshotOptions, box: Box | None) -> bytes:

@@ -2,7 +2,11 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
+from apps.browser.capture.adjustments import scroll_reveal
+from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.adjustments.overrides import OVERRIDES
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
@@ -17,14 +21,28 @@ _POLL_S = 0.03
 _CONTENT_TYPES = ("image", "xhr", "fetch", "document", "script", "stylesheet")
 _LOAD_LAZY_CONTENT = f"""async () => {{
   {ELEMENTS}
+  const names = new Set(), root = document.scrollingElement ?? document.documentElement;
+  let changed = false, hasFixed = false;
   for (const element of elements()) {{
-    if (element.loading === "lazy" && element.checkVisibility()) element.loading = "eager";
-    if (getComputedStyle(element).contentVisibility === "auto")
-      element.style?.setProperty("content-visibility", "visible", "important");
+    const {{contentVisibility, position}} = getComputedStyle(element);
+    names.add(element.localName);
+    hasFixed ||= position === "fixed" || position === "sticky";
+    if (element.loading === "lazy" && element.checkVisibility())
+      element.loading = "eager", changed ||= !element.complete;
+    if (contentVisibility === "auto")
+      element.style?.setProperty("content-visibility", "visible", "important"), changed = true;
   }}
-  const scripted = document.scripts.length + window.length > 0 && !matchMedia("(scripting: none)").matches;
-  const wide = (document.scrollingElement ?? document.documentElement).scrollWidth > innerWidth;
-  return {{scripted, wide, x: scrollX, y: scrollY, viewport: innerHeight}};
+  return {{
+    changed, hasFixed, hasCanvas: names.has("canvas"), hasPlugin: names.has("embed") || names.has("object"),
+    scripted: document.scripts.length + window.length > 0 && !matchMedia("(scripting: none)").matches,
+    wide: root.scrollWidth > innerWidth, height: root.scrollHeight, x: scrollX, y: scrollY, viewport: innerHeight,
+  }};
+}}"""
+_SCROLL_TO_TOP = f"""() => {{
+  {OVERRIDES}
+  const top = scrollY;
+  overrides.undo.push(() => scrollTo({{top, behavior: "instant"}}));
+  scrollTo({{top: 0, behavior: "instant"}});
 }}"""
 _HEIGHT = "() => (document.scrollingElement ?? document.documentElement).scrollHeight"
 # With a null `left` it scrolls horizontally too. A right-to-left page scrolls to negative positions.
@@ -43,18 +61,46 @@ _SCROLL = """async (left, from, to) => {
 }"""
 
 
-async def load_whole_page(tab: Tab, waiter: RenderWaiter, tallest: float) -> float | None:
-    """Scroll through the page to load its lazy content. Return the height at which an endless page was cut."""
+@dataclass(frozen=True)
+class LoadedPage:
+    """What a page has in it. A capture skips the adjustments that it does not need."""
+
+    end: float | None
+    """The height at which an endless page was cut."""
+    has_fixed: bool
+    """It has a fixed or a sticky element."""
+    has_canvas: bool
+    has_plugin: bool
+    """It has an `<embed>` or an `<object>`."""
+
+
+async def load_whole_page(
+    adjuster: PageAdjuster, waiter: RenderWaiter, tallest: float, from_top: bool = False
+) -> LoadedPage:
+    """Scroll through the page to load and show its lazy content. With `from_top`, stay at the top for the capture."""
+    overrides, tab = adjuster.overrides, adjuster.overrides.tab
     await tab.wait_for_redirect()
-    start = await tab.call(_LOAD_LAZY_CONTENT)
     await waiter.wait_for_page()
-    height, end = await tab.call(_HEIGHT), None
-    if start["scripted"] and (start["wide"] or start["viewport"] < height) and height <= tallest:
-        end = await _scroll_through(tab, height, min(height + MAX_GROWTH_PIXELS, tallest))
-        await tab.call(_SCROLL, start["x"], start["y"], start["y"])
-        await tab.call(_LOAD_LAZY_CONTENT)
+    await adjuster.hider.hide()
+    page = await tab.call(_LOAD_LAZY_CONTENT)
+    if from_top and page["y"]:
+        await overrides.call(_SCROLL_TO_TOP)
+        page["y"] = 0
+    if page["changed"]:
         await waiter.wait_for_page()
-    return end
+        page = await tab.call(_LOAD_LAZY_CONTENT)
+    end, height = None, page["height"]
+    if page["scripted"] and (page["wide"] or page["viewport"] < height) and height <= tallest:
+        await scroll_reveal.watch(overrides)
+        end = await _scroll_through(tab, height, min(height + MAX_GROWTH_PIXELS, tallest))
+        await tab.call(_SCROLL, page["x"], page["y"], page["y"])
+        page = await tab.call(_LOAD_LAZY_CONTENT)
+        await waiter.wait_for_page()
+        if await scroll_reveal.reveal(overrides):
+            page = await tab.call(_LOAD_LAZY_CONTENT)
+            await waiter.wait_for_page()
+        await adjuster.hider.hide()
+    return LoadedPage(end, page["hasFixed"], page["hasCanvas"], page["hasPlugin"])
 
 
 async def _scroll_through(tab: Tab, height: float, bound: float) -> float | None:

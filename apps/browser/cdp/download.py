@@ -11,6 +11,7 @@ class Download:
     def __init__(self, browser: CdpSession, context_id: str, folder: Path, event: Params) -> None:
         """`event` is the download's `Browser.downloadWillBegin`."""
         self.guid: str = event["guid"]
+        self.frame_id: str = event["frameId"]
         self.url: str = event["url"]
         self.suggested_filename: str = event["suggestedFilename"]
         self.path: Path = folder / self.guid

@@ -21,6 +21,7 @@ class Frame:
         self.url = ""
         """Empty until its first navigation has committed."""
         self.loader_id = ""
+        self.mime_type = ""
         self.is_detached = False
         self._world_id: int | None = None
 

@@ -118,6 +118,7 @@ class Page:
 
     def _commit(self, frame: Frame, description: Params) -> None:
         frame.url, frame.loader_id = description["url"] + description.get("urlFragment", ""), description["loaderId"]
+        frame.mime_type = description.get("mimeType", "")
         self._events.emit("framenavigated", self, frame)
 
     def _find_or_add(self, description: Params, session: CdpSession) -> Frame | None:

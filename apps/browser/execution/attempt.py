@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from apps.browser import failures
+from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.chromium import renderer_crashes, service_crashes
 from apps.browser.chromium.launch import PING_S, Chromium
@@ -290,7 +291,8 @@ class _AttemptRunner:
         if self._executor and self._executor.tab.url.startswith("http") and not self._has_crashed:
             with contextlib.suppress(BrowserError, JobFailed, TimeoutError):
                 async with asyncio.timeout(_FAILURE_SCREENSHOT_S):
-                    image = await Screenshotter(self._executor.tab, self._builder).take_immediately()
+                    tab = self._executor.tab
+                    image = await Screenshotter(tab, self._builder, PageAdjuster(tab)).take_immediately()
                     self._builder.add_failure_capture(image)
 
     async def _save_session(self) -> None:

@@ -13,6 +13,8 @@ from apps.browser import failures
 from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import translate_errors
 from apps.browser.automation.locators import LocatedElement
+from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.adjustments.hiding import MARK_MATCHES
 from apps.browser.executors.base import PageCheck, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
@@ -25,6 +27,7 @@ from apps.jobspec.outputs import Output, Screenshot, ScreenshotOptions
 from apps.jobspec.recording import BaseRecorded, RecordedNavigate, RecordedStep
 from apps.jobspec.steps import Condition, Step
 
+_IFRAME_S = 5
 _CAPTURING_STEPS = (steps.Extract, steps.Evaluate, steps.ScreenshotStep, steps.PdfStep, steps.Download)
 
 
@@ -150,6 +153,25 @@ class AttachedExecutor(CaptureExecutor):
     ) -> None:
         self._target = frame.locator(options.selector) if options.selector else None
         await self._screenshot(options, LocatedElement(self._target) if self._target else None, name, is_output)
+
+    def _build_adjuster(self) -> PageAdjuster:
+        return PageAdjuster(self.tab, self._work.hide, self._mark_hidden)
+
+    async def _mark_hidden(self, selector: str) -> None:
+        async def mark(frame: Frame) -> None:
+            with translate_errors():
+                await frame.locator(selector).evaluate_all(MARK_MATCHES)
+
+        async def mark_in_iframe(frame: Frame) -> None:
+            async with failures.best_effort(_IFRAME_S):  # it has been removed, or does not respond
+                await mark(frame)
+
+        page = self.window.page
+        try:
+            await mark(page.main_frame)
+        except BrowserError as error:
+            raise BrowserError(f"`{selector}` in `hide` could not be used: {error.message}") from error
+        await asyncio.gather(*(mark_in_iframe(frame) for frame in page.frames if frame.parent_frame and frame.url))
 
     async def _describe_obstacle(self) -> str:
         if not self._target:

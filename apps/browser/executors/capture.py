@@ -5,6 +5,7 @@ from functools import partial
 
 from apps.browser import failures
 from apps.browser.capture import content, pdf, render_wait
+from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.executors.base import RunningJob
 from apps.browser.failures import BrowserError
@@ -96,9 +97,8 @@ class CaptureExecutor:
     ) -> None:
         self._awaited = f"`{options.selector}`" if element else "the page and its images to be drawn"
         self._begin_capture(options.animations, is_output)
-        data = await self.tab.retry_on_navigation(
-            partial(Screenshotter(self.tab, self._builder).take, options, element)
-        )
+        adjuster = self._build_adjuster()
+        data = await adjuster.run(partial(Screenshotter(self.tab, self._builder, adjuster).take, options, element))
         name = _with_suffix(name, *((".png",) if options.format == "png" else (".jpg", ".jpeg")))
         self._builder.add_capture(name, f"image/{options.format}", data, is_output)
 
@@ -106,13 +106,14 @@ class CaptureExecutor:
         self._awaited = "the page and its images to be printed"
         self._begin_capture(options.animations, is_output)
         await self.tab.wait_for_document()
-        data = await self.tab.retry_on_navigation(partial(pdf.print_page, self.tab, options, self._spec, self._builder))
+        adjuster = self._build_adjuster()
+        data = await adjuster.run(partial(pdf.print_page, self.tab, options, self._spec, self._builder, adjuster))
         self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:
         self._awaited = "the page"
         await self._wait_for_content(is_output=True)
-        html = await self.tab.retry_on_navigation(partial(content.read_html, self.tab, self._builder))
+        html = await self._build_adjuster().run(partial(content.read_html, self.tab, self._builder))
         data = self._builder.redact_and_warn(html, "the content").encode()
         self._builder.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
 
@@ -124,6 +125,9 @@ class CaptureExecutor:
         self.tab.settling.begin_capture(
             CaptureOptions(self._deadline, animations == "disabled", may_skip_time=is_output)
         )
+
+    def _build_adjuster(self) -> PageAdjuster:
+        return PageAdjuster(self.tab, self._work.hide)
 
     def _describe_awaited(self) -> str:
         return self._awaited

@@ -1,5 +1,6 @@
 """Chooses the executor for a job."""
 
+from apps.browser.capture.adjustments import hiding
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.executors.function import FunctionExecutor
 from apps.browser.executors.recording import RecordingExecutor
@@ -14,6 +15,7 @@ def needs_playwright(spec: AttemptSpec) -> bool:
     has_selector = getattr(work.output, "selector", None) or (
         work.wait_for and conditions.needs_selector(work.wait_for)
     )
+    has_selector = has_selector or any(map(hiding.needs_playwright, work.hide))
     return bool(has_selector or work.all_steps or spec.function or spec.login or "trace" in work.diagnostics)
 
 

@@ -28,7 +28,8 @@ GET_RENDER_STATE = f"""() => {{
   const all = elements(document, ":not(tr, td, th, li, a, option, br, g, path, rect, circle, text)");
   const images = all.filter(element => element.localName === "img");
   return {{
-    rendering: document.fonts.status === "loading" || images.some(image => !image.complete || isBroken(image)),
+    rendering: document.fonts.status === "loading" || images.some(image => !image.complete || isBroken(image))
+      || all.some(({{localName}}) => localName === "embed" || localName === "object"),  // it may hold a PDF
     animating: ending(all).length > 0,
   }};
 }}"""

@@ -1,0 +1,156 @@
+"""Keeps fixed and sticky bars from covering the text of a full-page screenshot or a PDF."""
+
+from collections.abc import Awaitable, Callable
+
+from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides
+from apps.browser.page.scripts import ELEMENTS
+
+# A bar is a fixed element, or an opaque part of a larger one, that lies along the top or the bottom of the viewport.
+_HELPERS = r"""
+  const html = document.documentElement, page = document.scrollingElement ?? html;
+  const childrenOf = element => {
+    const slotted = element.assignedNodes?.({flatten: true});
+    return slotted?.length ? slotted : [...(element.shadowRoot ?? element).childNodes];
+  };
+  const alpha = color => Number(/(?:\/|^rgba.*,) ([\d.]+)\)$/.exec(color)?.[1] ?? 1);
+  const findOpaque = (element, opacity = 1) => {
+    const style = getComputedStyle(element);
+    if ((opacity *= style.opacity) < 0.5 || style.display === "none") return [];
+    const layers = ["::before", "::after"].map(pseudo => getComputedStyle(element, pseudo))
+      .filter(layer => layer.content !== "none" && layer.position === "absolute");
+    const isFilled = element.matches("img, iframe, canvas, video") || [style, ...layers].some(layer =>
+      alpha(layer.backgroundColor) * opacity >= 0.5 || layer.backgroundImage !== "none"
+        || layer.backdropFilter !== "none");
+    if (isFilled && style.visibility === "visible" && element.offsetHeight) return [element];
+    return childrenOf(element).flatMap(child => child.nodeType === 1 ? findOpaque(child, opacity) : []);
+  };
+  const getEdge = ({top, bottom, left, right}) => {
+    const height = page.clientHeight;
+    if (bottom <= Math.max(top, 0) || top >= height || right <= 0 || left >= page.clientWidth) return null;
+    if (top < height * 0.25 && bottom <= height * 0.5) return "top";
+    return top >= height * 0.4 && bottom > height * 0.8 ? "bottom" : null;
+  };
+  const survey = () => {
+    const fixed = [], texts = [];
+    const walk = element => {
+      const style = getComputedStyle(element);
+      if (style.display === "none" || style.opacity === "0") return;
+      if (style.position === "fixed" && !element.offsetParent) return style.zIndex < 0 || fixed.push(element);
+      const clips = style.overflow !== "visible" || style.clip !== "auto" || style.clipPath !== "none";
+      if (clips && element !== html && element !== document.body && element.offsetHeight <= 2) return;
+      for (const child of childrenOf(element)) {
+        if (child.nodeType === 1) walk(child);
+        else if (child.nodeType === 3 && style.visibility === "visible" && child.data.trim()) texts.push(child);
+      }
+    };
+    walk(html);
+    const bars = fixed.flatMap(root => {
+      const opaque = findOpaque(root), edge = getEdge(root.getBoundingClientRect());
+      const boxes = parts => parts.map(part => part.getBoundingClientRect());
+      if (edge) return [{element: root, edge, boxes: boxes(opaque)}];
+      return opaque.map(part => ({element: part, edge: getEdge(part.getBoundingClientRect()), boxes: boxes([part])}));
+    }).filter(bar => bar.edge);
+    const range = new Range();
+    const lines = !bars.length ? [] : texts.flatMap(text => {
+      range.selectNode(text);
+      return [...range.getClientRects()].map(box => ({box, parent: text.parentElement}));
+    });
+    return {bars, lines};
+  };
+  const overlaps = (bar, line, shift) => Math.min(bar.right, line.right) - Math.max(bar.left, line.left) > 2
+    && Math.min(bar.bottom + shift, line.bottom) - Math.max(bar.top + shift, line.top) > 2;
+  const getRoom = bars => Math.ceil(Math.max(0, ...bars.flatMap(({edge, boxes}) =>
+    boxes.map(box => edge === "top" ? box.bottom : page.clientHeight - box.top))));
+  const releaseStickyFooters = () => {
+    const isInScroller = node => node && node !== document.body && node !== html
+      && (/auto|scroll|hidden/.test(getComputedStyle(node).overflowY) || isInScroller(node.parentElement));
+    elements().filter(element => {
+      const {position, bottom} = getComputedStyle(element);
+      return position === "sticky" && bottom !== "auto" && !isInScroller(element.parentElement);
+    }).forEach(element => override(element, {bottom: "auto"}));
+  };
+"""
+_ARRANGE_FULL_PAGE = f"""() => {{
+  {ELEMENTS}{OVERRIDES}{_HELPERS}
+  releaseStickyFooters();
+  const {{bars, lines}} = survey(), height = page.scrollHeight, toEnd = height - page.clientHeight - scrollY;
+  const [headers, footers] = ["top", "bottom"].map(edge => bars.filter(bar => bar.edge === edge));
+  const isInFront = ({{box, parent}}, bar) => parent && parent === parent.getRootNode().elementFromPoint(
+    (Math.max(box.left, bar.left) + Math.min(box.right, bar.right)) / 2,
+    (Math.max(box.top, bar.top) + Math.min(box.bottom, bar.bottom)) / 2);
+  const above = getRoom(headers.filter(({{element, boxes}}) => boxes.some(bar => lines.some(line =>
+    overlaps(bar, line.box, 0) && (getComputedStyle(element).pointerEvents === "none" || !isInFront(line, bar))))));
+  const below = getRoom(footers.filter(({{boxes}}) =>
+    boxes.some(bar => lines.some(line => overlaps(bar, line.box, toEnd)))));
+  if (above) {{
+    const margin = parseFloat(getComputedStyle(html).marginTop) + above;
+    override(html, {{"margin-top": `${{margin}}px`, "overflow-anchor": "none"}});
+  }}
+  const end = page.scrollHeight + below, shift = end - page.clientHeight - scrollY;
+  const spacer = {{content: '""', position: "absolute", top: `${{end - 1}}px`, width: "1px", height: "1px"}};
+  if (below) override(html, spacer, "::after");
+  for (const {{element}} of shift > 0 ? footers : []) {{
+    const [x, y = "0px"] = getComputedStyle(element).translate.replace("none", "0px").split(" ");
+    override(element, {{translate: `${{x}} calc(${{y}} + ${{shift / element.currentCSSZoom}}px)`}});
+  }}
+}}"""
+# Only a media query listener that fires during printing sees the page as it is laid out on the paper. There, a fixed
+# element is at its place on the first sheet, and the text of each sheet follows that of the one before.
+_WATCH_PRINTING = f"""() => {{
+  {ELEMENTS}{OVERRIDES}{_HELPERS}
+  releaseStickyFooters();
+  const measure = () => {{
+    const {{bars, lines}} = survey(), height = page.clientHeight;
+    const covering = bars.filter(({{boxes}}) => boxes.some(bar => lines.some(({{box}}) =>
+      overlaps(bar, box, Math.floor((box.top + box.height / 2) / height) * height))));
+    const [top, bottom] = ["top", "bottom"].map(edge => getRoom(covering.filter(bar => bar.edge === edge)));
+    const firstLine = lines.reduce((first, {{box}}) => box.top < 0 ? first : Math.min(first, box.top), Infinity);
+    return {{covering, top, bottom, height, hasRoomOnFirstSheet: firstLine >= top}};
+  }};
+  const query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
+  let printed, hasMadeRoom = false;
+  query.onchange = ({{matches}}) => {{ if (!matches) printed = measure(); }};
+  overrides.undo.push(() => query.onchange = null);
+  overrides.uncoverText = () => {{
+    const {{covering, top, bottom, height, hasRoomOnFirstSheet}} = printed ?? measure();
+    if (!covering.length) return null;
+    if (hasMadeRoom || top + bottom > height * 0.6) {{
+      for (const {{element}} of covering) override(element, {{opacity: "0"}});
+      return "removed";
+    }}
+    hasMadeRoom = true;
+    // With `clone`, the root's padding is repeated on every sheet.
+    const {{paddingTop, paddingBottom}} = getComputedStyle(html), grows = {{height: "auto", "max-height": "none"}};
+    override(html, {{
+      ...grows, "box-decoration-break": "clone", "overflow-anchor": "none",
+      "padding-top": `calc(${{paddingTop}} + ${{top}}px)`, "padding-bottom": `calc(${{paddingBottom}} + ${{bottom}}px)`,
+    }});
+    if (document.body) override(document.body, grows);
+    if (top && hasRoomOnFirstSheet)
+      override(html, {{content: '""', display: "block", "margin-top": `${{-top}}px`}}, "::before");
+    return "made_room";
+  }};
+}}"""
+
+
+async def arrange_for_full_page(overrides: StyleOverrides) -> None:
+    """Move bottom bars to the end of the page, and lengthen the page at either end where a bar would cover text."""
+    await overrides.call(_ARRANGE_FULL_PAGE)
+
+
+async def watch_printing(overrides: StyleOverrides) -> None:
+    """Begin to record which bars cover text whenever the page is printed."""
+    await overrides.call(_WATCH_PRINTING)
+
+
+async def uncover_printed_text(overrides: StyleOverrides, pdf: bytes, reprint: Callable[[], Awaitable[bytes]]) -> bytes:
+    """Return `pdf` if no bar covered text in it. Otherwise print again with room for the bars on every sheet.
+
+    Where that is not enough, as when the text is positioned absolutely, print without them.
+    """
+    while change := await overrides.call("() => overrides.uncoverText()"):
+        pdf = await reprint()
+        if change == "removed":
+            overrides.tab.monitor.warn("content_clipped", "A fixed bar was left out, since it would cover text.")
+            break
+    return pdf

@@ -1,0 +1,141 @@
+"""Keeps the sections visible that a page shows only while they are scrolled into view.
+
+After the page has been scrolled through, each element that is still hidden or displaced is brought into view again. If
+the page then shows it, it keeps that style for the capture.
+"""
+
+from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides
+from apps.browser.page.scripts import ELEMENTS
+
+MAX_REVEAL_S = 12
+
+_WATCH = f"""() => {{
+  {ELEMENTS}{OVERRIDES}
+  const changed = overrides.changedByScrolling = new Set();
+  const observer = new MutationObserver(records => records.forEach(({{target}}) => changed.add(target)));
+  for (const root of [document, ...elements().map(element => element.shadowRoot).filter(Boolean)])
+    observer.observe(root, {{attributes: true, subtree: true}});
+  overrides.undo.push(overrides.stopWatching = () => observer.disconnect());
+}}"""
+# An element is a candidate if it or an ancestor has the tag and classes of one whose attributes scrolling changed. A
+# throttled handler may have missed the fast scroll, and Web Animations change no attribute, so invisible content in the
+# normal flow is a candidate too.
+_FIND_CANDIDATES = """
+  const MOVES = ["transform", "translate", "scale", "rotate", "clip-path", "filter"];
+  const read = element => {
+    const style = getComputedStyle(element);
+    return Object.fromEntries(["opacity", "visibility", "display", ...MOVES].map(name => [name, style[name]]));
+  };
+  const getOpacity = style => style.display === "none" || style.visibility !== "visible" ? 0 : Number(style.opacity);
+  const isSlide = (element, box) => [element.previousElementSibling, element.nextElementSibling].some(other => {
+    const edge = other?.localName === element.localName && other.getBoundingClientRect();
+    return edge && box.height && ["x", "y", "width", "height"].every(side => Math.abs(edge[side] - box[side]) < 2);
+  });
+  const hasContent = element => element.textContent.trim() || element.matches("img, :has(img, svg, canvas)")
+    || element.offsetHeight > 50;
+  const getKind = element => `${element.localName}.${element.classList}`;
+  const findCandidates = changed => {
+    const candidates = [], page = [document.documentElement, document.body];
+    const changedKinds = new Set([...changed].filter(element => !page.includes(element)).map(getKind));
+    const isLikeChanged = element => Boolean(element) && changedKinds.has(getKind(element));
+    const walk = (element, parent, isInSuspect, isInInvisible) => {
+      const style = getComputedStyle(element), isSuspect = isLikeChanged(element);
+      if (/fixed|sticky/.test(style.position)) return;  // a header must look as it does at the top
+      const isAbsent = style.display === "none", isInvisible = style.visibility !== "visible";
+      const opacity = isAbsent || isInvisible && !isInInvisible ? 0 : Number(style.opacity);
+      const isCandidate = isAbsent ? isSuspect || isLikeChanged(parent)
+        : isSuspect || isInSuspect ? opacity < 1 || MOVES.some(name => style[name] !== "none")
+        : opacity < 0.1 && style.position !== "absolute" && hasContent(element);
+      if (isCandidate && parent) {
+        const box = (isAbsent ? parent : element).getBoundingClientRect();
+        const isOut = opacity < 0.5 || style.clipPath !== "none" || style.filter.includes("blur")
+          || !box.width || !box.height || box.right <= 0 || box.left >= innerWidth;
+        const isInView = box.bottom > 0 && box.top < innerHeight;
+        if ((isOut || !isInView) && (isAbsent || !isSlide(element, box))) candidates.push({
+          element, isChanged: changed.has(element), before: read(element), kind: getKind(element),
+          y: scrollY + box.top + Math.min(box.height, innerHeight) / 2,
+        });
+      }
+      if (isAbsent) return;
+      for (const child of [...element.shadowRoot?.children ?? [], ...element.children])
+        walk(child, element, isInSuspect || isSuspect, isInvisible);
+    };
+    walk(document.documentElement, null, false, false);
+    return candidates.sort((a, b) => a.y - b.y);
+  };
+"""
+_REVEAL = f"""async maxMs => {{
+  {OVERRIDES}{_FIND_CANDIDATES}
+  const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500, MAX_FAILED_STOPS = 3;
+  overrides.stopWatching?.();
+  const candidates = findCandidates(overrides.changedByScrolling ?? new Set());
+  const [left, top, deadline] = [scrollX, scrollY, performance.now() + maxMs];
+  const nextFrame = () => new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+  const reacts = new Map();
+  let failedStops = 0, hasScrolled = false;
+  const isExpected = ({{isChanged, kind}}) => isChanged || (reacts.get(kind) ?? failedStops < MAX_FAILED_STOPS);
+  const isShown = ({{element, before, now}}) => now && getOpacity(now) > 0 && getOpacity(now) >= getOpacity(before)
+    && JSON.stringify(now) !== JSON.stringify(before) && getComputedStyle(element).position !== "fixed";
+  const isFinal = candidate => isShown(candidate) && candidate.now.opacity === "1"
+    && MOVES.every(name => /^(none|matrix\\(1, 0, 0, 1, 0, 0\\))$/.test(candidate.now[name]));
+  const update = group => {{
+    for (const animation of group.flatMap(({{element}}) => element.getAnimations()))
+      if (animation.playState === "running" && animation.playbackRate
+        && Number.isFinite(animation.effect.getComputedTiming().endTime)) animation.finish();
+    for (const candidate of group) candidate.now = read(candidate.element);
+    return JSON.stringify(group.map(({{now}}) => now));
+  }};
+  const waitUntilShown = async group => {{
+    const began = performance.now();
+    for (let last, changedAt, frames = 0; performance.now() < began + MAX_STOP_MS; frames++) {{
+      await nextFrame();
+      const state = update(group), now = performance.now();
+      if (state !== last) last = state, changedAt = now, frames = 0;
+      if (group.every(isFinal)) return;
+      if (frames >= REACTION_FRAMES && now - changedAt > (group.every(isShown) ? STABLE_MS : REACTION_MS)) return;
+    }}
+  }};
+  const range = (first, untilY) => {{
+    let end = first;
+    while (candidates[end]?.y <= untilY) end++;
+    return candidates.slice(first, end).filter(({{isDone}}) => !isDone);
+  }};
+  let index = 0;
+  for (; index < candidates.length && performance.now() < deadline; index++) {{
+    const first = candidates[index];
+    if (first.isDone || !isExpected(first)) continue;
+    // The middle of the viewport satisfies any threshold or margin.
+    const group = range(index, first.y + innerHeight / 5).filter(isExpected);
+    scrollTo({{left, top: (first.y + group.at(-1).y - innerHeight) / 2, behavior: "instant"}});
+    hasScrolled = true;
+    await waitUntilShown(group);
+    const inView = range(index, scrollY + innerHeight);
+    update(inView);
+    const shown = new Set([...group.filter(isShown), ...inView.filter(isFinal)]);
+    failedStops = shown.size ? 0 : failedStops + 1;
+    for (const candidate of new Set([...group, ...shown])) {{
+      candidate.isDone = true;
+      reacts.set(candidate.kind, reacts.get(candidate.kind) || shown.has(candidate));
+    }}
+    for (const {{element, before, now}} of shown)
+      override(element, Object.fromEntries(Object.entries(now).filter(([name, value]) => value !== before[name])));
+  }}
+  if (hasScrolled) scrollTo({{left, top, behavior: "instant"}}), await nextFrame();
+  const missed = candidates.slice(index).filter(({{isDone, isChanged, kind, before}}) =>
+    !isDone && (isChanged || reacts.get(kind)) && getOpacity(before) < 0.5);
+  return {{hasScrolled, missed: missed.length}};
+}}"""
+
+
+async def watch(overrides: StyleOverrides) -> None:
+    """Begin to record which elements the page changes. Call this before scrolling through it."""
+    await overrides.call(_WATCH)
+
+
+async def reveal(overrides: StyleOverrides) -> bool:
+    """Show the sections that are hidden at the current scroll position. Return true if that scrolled the page."""
+    result = await overrides.call(_REVEAL, MAX_REVEAL_S * 1000)
+    if result["missed"]:
+        message = f"{result['missed']} elements that appear on scrolling were not shown within {MAX_REVEAL_S} s."
+        overrides.tab.monitor.warn("content_clipped", message)
+    return bool(result["hasScrolled"])

@@ -1,0 +1,71 @@
+"""A capture of a whole page has the sections that are shown only while they are in view."""
+
+import pytest
+
+from tests.apps.browser.capture.pictures import FULL_PAGE, area, render
+from tests.apps.browser.support import BLUE, GREEN, RED, evaluate, result
+
+VIEWPORT = {"width": 400, "height": 400}
+SECTIONS = "<main>" + "<section><div>&nbsp;</div></section>" * 6 + "</main><footer style=height:200px></footer>"
+ALL_SIX = pytest.approx(6 * 200 * 300, rel=0.02)
+OBSERVER = """const observer = new IntersectionObserver(entries =>
+  entries.forEach(entry => show(entry.target, entry.isIntersecting)), {threshold: 0.9});
+sections.forEach(section => observer.observe(section))"""
+THROTTLED = """let timer; const update = () => sections.forEach(section =>
+  show(section, section.offsetTop < scrollY + innerHeight - 120));
+onscroll = () => timer ||= setTimeout(() => (timer = 0, update()), 99); update()"""
+DEBOUNCED = """let timer; const update = () => sections.forEach(section =>
+  show(section, Math.abs(section.offsetTop + 150 - scrollY - 200) < 200));
+onscroll = () => (clearTimeout(timer), timer = setTimeout(update, 100)); update()"""
+TOGGLE = "section.classList.toggle('in', isIn)"
+FADE = "section{opacity:0;transform:translateY(90px);transition:3600s} .in{opacity:1;transform:none}"
+
+
+def build_page(css=FADE, trigger=OBSERVER, show=TOGGLE, more=""):
+    return f"""<!doctype html><style>body{{margin:0}} section,section div{{width:200px;height:300px}}
+    section div{{background:green}} {css}</style>{SECTIONS}{more}<script>
+    const sections = document.querySelectorAll("section"), show = (section, isIn) => {show}; {trigger}</script>"""
+
+
+@pytest.mark.parametrize("capture", [FULL_PAGE, {"type": "screenshot", "selector": "main"}, "pdf"])
+async def test_each_kind_of_capture_has_all_sections(job, capture):
+    outcome = await job(build_page(trigger=THROTTLED), output=capture, viewport=VIEWPORT)
+    assert (area(GREEN, *render(outcome)), outcome.warnings) == (ALL_SIX, [])
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        build_page(trigger=DEBOUNCED),
+        build_page("section:not(.in) div{visibility:hidden}"),
+        build_page("section:not(.in) div{display:none}"),
+        build_page("section:not(.in) div{transform:translateX(-100%)}"),
+        build_page("section:not(.in) div{clip-path:inset(0 100% 0 0)} .in div{clip-path:inset(0)}"),
+        build_page("", show="section.style.opacity = Number(isIn)"),
+        build_page("", show="section.animate({opacity: Number(isIn)}, {duration: 500, fill: 'forwards'})"),
+        build_page(
+            "",
+            show="section.goal = Number(isIn)",
+            trigger=OBSERVER
+            + """; (function step() { requestAnimationFrame(step); for (const {style, goal = 0} of sections)
+            if (style.opacity !== `${goal}`) style.opacity = goal && Math.min(1, +style.opacity + 0.125) })()""",
+        ),
+    ],
+    ids=["debounced", "visibility", "display", "transform", "clip-path", "inline", "web animation", "script animation"],
+)
+async def test_each_way_of_showing_a_section(job, page):
+    assert area(GREEN, *render(await job(page, output=FULL_PAGE, viewport=VIEWPORT))) == ALL_SIX
+
+
+async def test_the_header_is_as_at_the_top_and_what_scrolling_does_not_show_stays_hidden(job):
+    more = """<header style='position:fixed;top:0;right:0;width:100px;height:50px;background:blue'>
+    <p id=logo style='opacity:0;height:20px;margin:0;background:red'></p></header>
+    <p style='opacity:0;background:red'>Never</p><script>addEventListener("scroll", () => {
+      logo.style.opacity = Number(scrollY > 0);
+      logo.parentNode.style.background = scrollY ? "red" : "blue" })</script>"""
+    state = "[scrollY, document.querySelectorAll('[data-loadline-style]').length]"
+    steps = [{"do": "scroll", "y": 700}, {"do": "screenshot", "full_page": True}, evaluate(state)]
+    outcome = await job(build_page(more=more), steps=steps, output=FULL_PAGE, viewport=VIEWPORT)
+    (image,) = render(outcome)
+    assert (area(GREEN, image), area(RED, image), area(BLUE, image.crop((300, 0, 400, 50)))) == (ALL_SIX, 0, 5000)
+    assert result(outcome) == {"value": [700, 0]}
