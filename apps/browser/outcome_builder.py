@@ -30,7 +30,7 @@ _NAME_BYTES = 150
 class OutcomeBuilder:
     def __init__(self, spec: AttemptSpec) -> None:
         self.outcome = AttemptOutcome()
-        self.redact = Redactor(spec.secrets.values())
+        self.redact, self._redact_message = _build_redactors(spec)
         self.result_bytes_left = spec.limits.result_mb * MB
         self.artifact_bytes_left = spec.limits.artifacts_mb * MB
         self.limits = spec.limits
@@ -98,9 +98,9 @@ class OutcomeBuilder:
             raise limit_exceeded("artifacts_mb", self.limits.artifacts_mb, "The job's artifacts are too large")
 
     def sanitize(self, text: str, max_length: int) -> str:
-        """Remove secrets, typed text and URL queries from a page's text, and truncate it."""
+        """Remove secrets, the job's password, typed text and URL queries from a page's text, and truncate it."""
         # Redact before truncating, since a truncated secret would no longer match.
-        text = self._typed.hide(self.redact.redact_including_partial(_to_well_formed(text[:100_000])))
+        text = self._typed.hide(self._redact_message.redact_including_partial(_to_well_formed(text[:100_000])))
         text = strip_url_queries(text[: max_length * 10])
         return text if len(text) <= max_length else text[:max_length] + "…"
 
@@ -135,6 +135,16 @@ class OutcomeBuilder:
         taken = {*self._reserved, *(capture.name.casefold() for capture in self.outcome.captures)}
         names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in range(1, len(taken) + 2))
         return next(name for name in names if name.casefold() not in taken)
+
+
+def _build_redactors(spec: AttemptSpec) -> tuple[Redactor, Redactor]:
+    """Return a redactor for the job's output, and one for messages, which also hides the submitter's own password."""
+    secrets = Redactor(spec.secrets.values())
+    if not (auth := spec.work.auth):
+        return secrets, secrets
+    credentials = auth.get_credentials(spec.secrets)
+    with_password = Redactor([*spec.secrets.values(), credentials.password, credentials.basic_token])
+    return with_password if auth.secret else secrets, with_password
 
 
 def _to_well_formed(text: str) -> str:

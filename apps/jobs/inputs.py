@@ -64,14 +64,16 @@ def digest_matches(stored: str, digest: str) -> bool:
 
 
 def mask_secrets(job: dict[str, Any]) -> dict[str, Any]:
-    """Return the job with *** in place of header values and what a recording types."""
+    """Return the job with *** in place of header values, the password of `auth` and what a recording types."""
+    if (auth := job.get("auth")) and auth.get("password") is not None:
+        job = job | {"auth": auth | {"password": "***"}}
     if recording := job.get("recording"):
         job = job | {"recording": recording_redaction.hide_typed_text(recording)}
     return job | {"headers": dict.fromkeys(job["headers"], "***")} if job.get("headers") else job
 
 
 def mask_credentials(work: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the work with *** in place of header values, URLs' credentials and what a recording types."""
+    """Return the work with *** in place of URLs' credentials, and of all that `mask_secrets` hides."""
     masked = mask_secrets(_mask_url_credentials(work))
     if "steps" in masked:
         masked["steps"] = [_mask_url_credentials(step) for step in masked["steps"]]

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
+from ada_url import URL
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from apps.core.errors import FieldPath
 from apps.jobspec.base import LoadState, Model, Selector, Url
+from apps.jobspec.http_auth import HttpAuth, Origin
 from apps.jobspec.outputs import Output
 from apps.jobspec.recording import BLANK, RecordedChange, RecordedNavigate, RecordedStep, Recording
 from apps.jobspec.steps import Condition, Download, Evaluate, Extract, Fill, Goto, Step, validate_strict_json
@@ -78,7 +80,11 @@ class Work(Model):
     wait_for: Wait | None = None
     """A selector or a condition to wait for after the first page has loaded, before any step."""
     headers: Annotated[dict[HeaderName, HeaderValue], Field(max_length=100)] = {}
-    """Extra request headers, sent only to the origins of the URLs that the job names."""
+    """Extra request headers, sent only to the origins of the job's URLs and to its `origins`."""
+    auth: HttpAuth | None = None
+    """Answers HTTP authentication challenges, only from the origins of the job's URLs and from its `origins`."""
+    origins: Annotated[list[Origin], Field(max_length=20)] = []
+    """More origins that get `headers` and `auth`, such as an API's, or those of the images in `html`."""
     block: Annotated[list[ResourceType], Field(max_length=20)] = []
     """Types of resource that are not loaded."""
     hide: Annotated[list[Selector], Field(max_length=100)] = []
@@ -135,5 +141,11 @@ class Work(Model):
         return urls
 
     @property
+    def named_origins(self) -> set[str]:
+        """Return the origins that `headers` and `auth` are for."""
+        return {URL(url).origin for _, url in self.urls} | set(self.origins)
+
+    @property
     def secret_names(self) -> set[str]:
-        return {step.secret for step in self.all_steps if isinstance(step, Fill | RecordedChange) and step.secret}
+        typed = {step.secret for step in self.all_steps if isinstance(step, Fill | RecordedChange) and step.secret}
+        return typed | {self.auth.secret} if self.auth and self.auth.secret else typed

@@ -35,7 +35,7 @@ PAGE_METHODS = list_methods(
     DOM="describeNode getBoxModel getContentQuads getFrameOwner resolveNode scrollIntoViewIfNeeded setFileInputFiles",
     Emulation="setDefaultBackgroundColorOverride setDeviceMetricsOverride setEmulatedMedia setFocusEmulationEnabled "
     "setGeolocationOverride setLocaleOverride setTimezoneOverride setTouchEmulationEnabled setUserAgentOverride",
-    Fetch="continueRequest continueResponse disable enable failRequest fulfillRequest",
+    Fetch="continueRequest continueResponse continueWithAuth disable enable failRequest fulfillRequest",
     IO="close read",
     Input="dispatchDragEvent dispatchKeyEvent dispatchMouseEvent dispatchTouchEvent insertText setInterceptDrags",
     Log="enable",

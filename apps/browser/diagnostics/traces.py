@@ -25,6 +25,7 @@ _POLL_S = 0.5
 _LAST_SNAPSHOT_S = 1.5
 _EVENT_FILES = ("trace.trace", "trace.network")
 _CREDENTIALS = re.compile(rb"""\b((?:https?|wss?)://)[^\s/?#"\\]{1,2000}@""", re.I)
+_AUTHORIZATION = re.compile(rb'("name":"authorization","value":"(?:basic|digest) )(?:[^"\\]|\\.)*', re.I)
 
 
 class Trace:
@@ -93,7 +94,7 @@ def _repack(path: Path, max_bytes: int) -> tuple[ArtifactContent, bool]:
             max_bytes -= size
             with original.open(name) as source, repacked.open(name, "w") as target:
                 while (line := source.readline(left)).endswith(b"\n"):
-                    target.write(_CREDENTIALS.sub(rb"\1", line))
+                    target.write(_AUTHORIZATION.sub(rb"\1***", _CREDENTIALS.sub(rb"\1", line)))
                     left -= len(line)
         for entry in sorted(original.infolist(), key=lambda info: info.file_size):
             if "/" in entry.filename:  # leaves out the stack traces, which reveal our own files and other jobs' calls

@@ -3,17 +3,18 @@
 import base64
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from apps.browser.cdp.connection import Command, Params
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.network import to_resource_type
 from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import Target
+from apps.jobspec.http_auth import Credentials
 
 
 class PausedRequest:
-    """A `Fetch.requestPaused` event. The request waits until one of the methods here is called."""
+    """A `Fetch.requestPaused` event. The request waits until it is resumed, failed or answered."""
 
     def __init__(self, target: Target, event: Params) -> None:
         self.target = target
@@ -22,12 +23,25 @@ class PausedRequest:
         self.headers: dict[str, str] = event["request"]["headers"]
         self.resource_type = to_resource_type(event["resourceType"])
         self.has_response = "responseStatusCode" in event or "responseErrorReason" in event
+        self.is_preflight = "Access-Control-Request-Method" in self.headers
+        self._overrides: Params = {}
 
     def is_navigation_of(self, page: Page) -> bool:
         return self.resource_type == "document" and self.event.get("frameId") == page.id
 
-    def resume(self, headers: Mapping[str, str] | None = None) -> None:
-        self._post("Fetch.continueRequest", {} if headers is None else {"headers": _to_entries(headers)})
+    def set_headers(self, headers: Mapping[str, str]) -> None:
+        """Add or replace headers, for when the request is resumed. A redirect does not keep them."""
+        replaced = {name.lower() for name in headers}
+        self.headers = {name: value for name, value in self.headers.items() if name.lower() not in replaced}
+        self.headers.update(headers)
+        self._overrides["headers"] = _to_entries(self.headers)
+
+    def set_url(self, url: str) -> None:
+        """Request another URL when the request is resumed. The page does not see the change."""
+        self._overrides["url"] = url
+
+    def resume(self) -> None:
+        self._post("Fetch.continueRequest", self._overrides)
 
     def resume_response(self, headers: list[dict[str, str]]) -> None:
         status = self.event["responseStatusCode"]
@@ -37,7 +51,9 @@ class PausedRequest:
         self._post("Fetch.failRequest", {"errorReason": reason})
 
     def fulfill(self, content_type: str, body: bytes = b"", status: int = 200) -> None:
-        headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
+        self.respond(status, {"Content-Type": content_type, "Content-Length": str(len(body))}, body)
+
+    def respond(self, status: int, headers: dict[str, str], body: bytes = b"") -> None:
         if origin := self.headers.get("Origin"):  # as for a font or a module in a sandboxed frame
             headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Allow-Credentials": "true"}
         response = {"responseCode": status, "responseHeaders": _to_entries(headers)}
@@ -66,6 +82,8 @@ class Interceptor:
         self._context = context
         self._rules: list[InterceptionRule] = []
         self._is_listening = False
+        self.get_credentials: Callable[[Params], Credentials | None] | None = None
+        """Answers a `Fetch.authRequired` event. Chromium sends one only for a request that a rule has paused."""
 
     async def add(self, *rules: InterceptionRule) -> None:
         self._rules[:0] = rules
@@ -74,6 +92,7 @@ class Interceptor:
         elif rules:
             self._is_listening = True
             self._context.on("Fetch.requestPaused", self._on_paused)
+            self._context.on("Fetch.authRequired", self._on_auth_required)
             await self._context.configure_targets(self._iter_commands)
 
     @contextlib.asynccontextmanager
@@ -90,12 +109,21 @@ class Interceptor:
     def _iter_commands(self, target: Target) -> Iterator[Command]:
         if target.type != "worker":  # its requests are paused in the session of its frame
             patterns = [pattern for rule in self._rules for pattern in rule.patterns]
-            yield ("Fetch.enable", {"patterns": patterns}) if patterns else ("Fetch.disable", {})
+            params = {"patterns": patterns, "handleAuthRequests": self.get_credentials is not None}
+            yield ("Fetch.enable", params) if patterns else ("Fetch.disable", {})
 
     def _on_paused(self, target: Target, event: Params) -> None:
         request = PausedRequest(target, event)
         if not any(rule.handle(request) for rule in self._rules):
             request.resume()
+
+    def _on_auth_required(self, target: Target, event: Params) -> None:
+        answer = {"response": "CancelAuth"}
+        if self.get_credentials and (credentials := self.get_credentials(event)):
+            answer = {"response": "ProvideCredentials", **asdict(credentials)}
+        target.session.post(
+            "Fetch.continueWithAuth", {"requestId": event["requestId"], "authChallengeResponse": answer}
+        )
 
 
 def _to_entries(headers: Mapping[str, str]) -> list[dict[str, str]]:

@@ -1,6 +1,6 @@
 """Applies a job's `assets`, `block` and `headers` to its requests."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from ada_url import URL
@@ -28,11 +28,8 @@ def _iter_rules(spec: AttemptSpec, monitor: NetworkMonitor) -> Iterator[Intercep
     if spec.bundle:
         yield InterceptionRule([{"urlPattern": f"{ORIGIN}*"}], partial(serve_asset, Assets(spec.bundle), monitor.abort))
     extra = {name: value for name, value in spec.work.headers.items() if name.lower() != "cookie"}
-    if extra and (origins := _get_job_origins(spec.work)):
-        plain = [origin.replace("*", r"\*") + "/*" for origin in origins]
-        with_credentials = [pattern.replace("://", "://*@") for pattern in plain]
-        patterns = [{"urlPattern": pattern} for pattern in plain + with_credentials]
-        yield InterceptionRule(patterns, partial(_add_headers, extra, origins, monitor))
+    if extra and (origins := add_https_origins(spec.work.named_origins)):
+        yield InterceptionRule(build_origin_patterns(origins), partial(_add_headers, extra, origins, monitor))
 
 
 class _Blocker:
@@ -54,7 +51,7 @@ class _Blocker:
         if paused.has_response or self._monitor.is_logging_in:
             return False
         resource_type, network_id = paused.resource_type, paused.event.get("networkId")
-        if "Access-Control-Request-Method" in paused.headers:
+        if paused.is_preflight:
             # A CORS preflight does not say which type it is for, so it is blocked only if both are.
             resource_type = "xhr" if all(name in self._blocked for name in _SCRIPT_REQUEST_TYPES) else "other"
         # The Fetch domain has one type for XMLHttpRequest, `fetch` and EventSource. The Network domain's event for the
@@ -76,25 +73,33 @@ class _Blocker:
 
 def _add_headers(extra: dict[str, str], origins: set[str], monitor: NetworkMonitor, paused: PausedRequest) -> bool:
     """Add the job's headers to a request for one of its own origins. A redirect does not take them to another."""
-    # The pattern for a URL with credentials also matches other sites' URLs that have an @ in their path or query.
-    if paused.has_response or monitor.is_logging_in or not URL.can_parse(paused.url):
+    if paused.has_response or monitor.is_logging_in or get_origin(paused.url) not in origins:
         return False
-    if URL(paused.url).origin not in origins:
-        return False
-    replaced = {name.lower() for name in extra}
-    paused.resume({name: value for name, value in paused.headers.items() if name.lower() not in replaced} | extra)
+    paused.set_headers(extra)
+    paused.resume()
     return True
 
 
-def _get_job_origins(work: Work) -> set[str]:
-    """Return the origins of the job's URLs, and the https origins to which plain http sites usually redirect."""
-    urls = [URL(href) for _, href in work.urls]
+def get_origin(url: str) -> str:
+    return URL(url).origin if URL.can_parse(url) else "null"
+
+
+def add_https_origins(origins: Iterable[str]) -> set[str]:
+    """Return the origins, and the https origins to which plain http sites usually redirect."""
+    urls = [URL(origin) for origin in origins]
     return {url.origin for url in urls} | {f"https://{url.hostname}" for url in urls if not url.port}
+
+
+def build_origin_patterns(origins: Iterable[str]) -> list[Params]:
+    """Return patterns for the origins' requests. They also match other origins' URLs with an @ in the path or query."""
+    plain = [origin.replace("*", r"\*") + "/*" for origin in origins]
+    with_credentials = [pattern.replace("://", "://*@") for pattern in plain]
+    return [{"urlPattern": pattern} for pattern in plain + with_credentials]
 
 
 def _build_cookies(work: Work) -> list[Params]:
     """Convert the job's Cookie header into cookies, since Chromium overwrites that header from its own store."""
     lines = [value for name, value in work.headers.items() if name.lower() == "cookie"]
     pairs = [pair.strip().partition("=") for line in lines for pair in line.split(";") if pair.strip()]
-    origins = {URL(href).origin for _, href in work.urls}
+    origins = work.named_origins
     return [{"name": name, "value": value, "url": origin} for origin in origins for name, _, value in pairs]

@@ -13,6 +13,7 @@ from apps.browser.cdp.network import ABORTED
 from apps.browser.cdp.page import Page
 from apps.browser.page import scripts
 from apps.browser.page.asset_server import ORIGIN
+from apps.browser.page.http_auth.authenticator import Authenticator
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.page_monitor import PageMonitor
 from apps.browser.settling.waiter import SettleWaiter
@@ -38,13 +39,20 @@ _SAME_DOCUMENT = ("sameDocument", "historySameDocument")
 
 class Tab:
     def __init__(
-        self, page: Page, context: BrowserContext, work: Work, monitor: NetworkMonitor, page_monitor: PageMonitor
+        self,
+        page: Page,
+        context: BrowserContext,
+        work: Work,
+        monitor: NetworkMonitor,
+        page_monitor: PageMonitor,
+        authenticator: Authenticator,
     ) -> None:
         self.page = page
         self.session = page.session
         self.context = context
         self.monitor = monitor
         self.page_monitor = page_monitor
+        self.authenticator = authenticator
         self.until: LoadState = work.wait_until
         self.url = ""
         """The document's URL. For Chromium's error page, the URL that failed."""
@@ -65,6 +73,7 @@ class Tab:
 
     async def goto(self, url: str, until: LoadState | None = None) -> None:
         self.until = until or ("load" if self.monitor.is_logging_in else self._work.wait_until)
+        url = await self.authenticator.take_credentials(url)
         commit_count = self._commit_count
         response = await self.session.send("Page.navigate", {"url": url})
         if response.get("isDownload"):

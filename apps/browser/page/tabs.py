@@ -3,6 +3,7 @@
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.page import Page
 from apps.browser.page import request_options
+from apps.browser.page.http_auth.authenticator import Authenticator
 from apps.browser.page.interception import Interceptor
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.page_monitor import PageMonitor
@@ -18,6 +19,7 @@ class Tabs:
         self.monitor = monitor
         self.page_monitor = PageMonitor(context, spec, monitor)
         self.interceptor = Interceptor(context)
+        self.authenticator = Authenticator(self.interceptor)
         self._spec = spec
         self._by_page_id: dict[str, Tab] = {}
         self.first = self._add(context.pages[0])
@@ -28,6 +30,7 @@ class Tabs:
         self.monitor.start(self.context)
         await self.page_monitor.start()
         await request_options.apply(self.context, self.interceptor, self._spec, self.monitor)
+        await self.authenticator.start(self._spec)
         if media := self._spec.work.media:
             await self.context.set_media_type(media)
 
@@ -39,6 +42,7 @@ class Tabs:
         return self._by_page_id.get(page_id)
 
     def _add(self, page: Page) -> Tab:
-        self._by_page_id[page.id] = tab = Tab(page, self.context, self._spec.work, self.monitor, self.page_monitor)
+        tab = Tab(page, self.context, self._spec.work, self.monitor, self.page_monitor, self.authenticator)
+        self._by_page_id[page.id] = tab
         page.session.on("close", lambda: self._by_page_id.pop(page.id))
         return tab

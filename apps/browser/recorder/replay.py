@@ -115,8 +115,10 @@ class Replay:
     async def _run_frame_step(self, step: RecordedStep, window: Window, frame: Frame) -> None:
         tab = window.tab
         match step:
+            case recorded.RecordedNavigate() if step.url != BLANK and frame.parent_frame:
+                await frame.goto(await tab.authenticator.take_credentials(step.url), wait_until=tab.load_state)
             case recorded.RecordedNavigate() if step.url != BLANK:
-                await (frame.goto(step.url, wait_until=tab.load_state) if frame.parent_frame else tab.goto(step.url))
+                await tab.goto(step.url)
             case recorded.RecordedKey():
                 if not await self._input.press(window, step):
                     self._monitor.warn("key_skipped", f"{self._step_label}: The keyboard has no such key.")

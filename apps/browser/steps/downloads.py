@@ -119,6 +119,7 @@ class DownloadStep:
     async def _request_download(self, url: str, referrer: str, name: str) -> None:
         """Request a URL as the page would, and make the browser download the response even if it could display it."""
         tab, errors = self._tab, list[Failure]()
+        url = await tab.authenticator.take_credentials(url)
 
         def force_attachment(paused: PausedRequest) -> bool:
             status = paused.event.get("responseStatusCode", 0)

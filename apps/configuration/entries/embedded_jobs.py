@@ -8,7 +8,6 @@ from apps.configuration.entries.changes import PolicyEdit
 from apps.configuration.entries.fields import MASK
 from apps.core.errors import Invalid, TooLarge
 from apps.core.units import MB
-from apps.egress.url_parsing import get_target
 from apps.identities.models import Identity
 from apps.jobs.admission import parsing as job_parsing
 from apps.jobspec import recording_redaction
@@ -24,7 +23,7 @@ _LOGIN_JOB_FIELDS = ("url", "steps", "recording", "secrets")
 
 
 def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
-    """Return the job to store, with masked headers and recorded values replaced by the stored ones."""
+    """Return the job to store, with a masked password, headers and recorded values replaced by the stored ones."""
     job = job_parsing.wrap_recorder_export(job)
     upload = job_parsing.Upload(job | {"secrets": {}} if job.get("recording") else job)
     parsed = job_parsing.parse_submission(upload, limits).request
@@ -36,16 +35,26 @@ def validate_job(job: JobFields, stored: JobFields | None, class_name: str, limi
         raise Invalid("A job in policy takes no time of its own.", "not_before")
     for place, url in parsed.urls:
         if "@" in urlsplit(url).netloc:
-            raise Invalid("Export would print these credentials. Send them in an `Authorization` header.", *place)
+            raise Invalid("Export would print these credentials. Give them in `auth`.", *place)
     if len(text := json.dumps(job)) > _MAX_JOB_MB * MB:
         raise TooLarge(f"It is past the limit of {_MAX_JOB_MB} MB.")
     result: JobFields = json.loads(text)
     for name in [name for name, value in parsed.headers.items() if value == MASK]:
-        if not stored or name not in stored.get("headers", {}) or not _get_origins(job) <= _get_origins(stored):
-            message = f"{MASK} keeps the stored value, and there is none for the sites of this job. Give it."
-            raise Invalid(message, "headers", name)
-        result["headers"][name] = stored["headers"][name]
+        result["headers"][name] = _get_stored_value(job, stored, "headers", name)
+    if parsed.auth and parsed.auth.password == MASK:
+        result["auth"]["password"] = _get_stored_value(job, stored, "auth", "password")
+    if result != stored:
+        job_parsing.require_origins(parsed)
     return result
+
+
+def _get_stored_value(job: JobFields, stored: JobFields | None, field: str, name: str) -> str:
+    """Return the value that a mask stands for, unless the job would now send it to another origin."""
+    value: str | None = (stored.get(field) or {}).get(name) if stored else None
+    if not stored or value is None or not _get_origins(job) <= _get_origins(stored):
+        message = f"{MASK} keeps the stored value, and there is none for the sites of this job. Give it."
+        raise Invalid(message, field, name)
+    return value
 
 
 def validate_login(login: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
@@ -76,6 +85,5 @@ def validate_references(edit: PolicyEdit, job: JobFields, workload_class: Worklo
         raise Invalid(f"The class {workload_class} has no route in that region.", "region")
 
 
-def _get_origins(job: JobFields) -> set[tuple[str, str]]:
-    urls = job_parsing.JobRequest.model_validate(job | {"secrets": {}}).urls
-    return {(url.partition(":")[0], str(get_target(url))) for _, url in urls}
+def _get_origins(job: JobFields) -> set[str]:
+    return job_parsing.JobRequest.model_validate(job | {"secrets": {}}).named_origins

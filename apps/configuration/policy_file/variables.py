@@ -19,9 +19,10 @@ def _is_code(place: FieldPath) -> bool:
 
 
 def _would_be_exported(place: FieldPath, before: str) -> bool:
-    """Return whether export would print the value. Variables carry secrets, and export masks only a job's headers."""
-    is_address = place[-1] == "url" and not re.search("[?#]", before)
-    return is_in_job(place) and place[3:4] != ("headers",) and not is_address
+    """Return whether export would print the value. Of a job, it masks only the headers and the password."""
+    is_address = (place[-1] == "url" or place[3:4] == ("origins",)) and not re.search("[?#]", before)
+    is_masked = place[3:4] == ("headers",) or place[3:] == ("auth", "password")
+    return is_in_job(place) and not is_masked and not is_address
 
 
 def substitute(text: str, place: FieldPath, environment: Mapping[str, str]) -> str:
@@ -37,8 +38,8 @@ def substitute(text: str, place: FieldPath, environment: Mapping[str, str]) -> s
             raise ValueError("`${` begins a variable, such as ${PROXY_PASSWORD}. For the text itself, write `$${`.")
         if _would_be_exported(place, text[: match.start()]):
             raise ValueError(
-                "Here the value would be exported as plain text. In a job, a variable may stand in a header or in "
-                "an address before its `?`. For a password, use an identity's secret."
+                "Here the value would be exported as plain text. In a job, a variable may stand in a header, in "
+                "`auth.password`, or in an address before its `?`. For a password to type, use an identity's secret."
             )
         # An empty variable is usually a secret that the pipeline was not given.
         if not (variable := environment.get(name)):

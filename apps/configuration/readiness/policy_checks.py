@@ -49,7 +49,7 @@ def _find_blocking_list(rules: route_rules.RouteRules, work: Work) -> str | None
         ("allow", replace(rules, deny=())),
         ("deny", rules),
     ):
-        if any(route_rules.get_denial_reason(partial_rules, url) for _, url in work.urls):
+        if any(route_rules.get_denial_reason(partial_rules, url) for url in work.named_origins):
             return path
     return None
 

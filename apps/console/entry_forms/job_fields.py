@@ -168,7 +168,7 @@ def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
     if "params" in changed or any(map(changed.get, ("url", "html", "recording"))):
         _drop(job, "params")
     if changed.get("params") is not None:
-        _drop(job, "url", "html", "assets", "steps", "recording", "secrets", "wait_for", "headers")
+        _drop(job, "url", "html", "assets", "steps", "recording", "secrets", "wait_for", "headers", "auth", "origins")
         job["params"] = changed["params"]
     if upload := changed.get("recording"):
         _drop(job, "url", "html", "assets", "steps", "secrets", "wait_for")

@@ -30,7 +30,7 @@ _MAX_ASSETS = 1000
 _MAX_JSON_VALUES = 1_000_000
 """Per document. A value of three bytes, such as `[],`, takes over twenty times that in memory."""
 _STRING_OR_SEPARATOR = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])', re.DOTALL)
-_NOT_WITH_PARAMS = ("url", "steps", "recording", "secrets", "wait_for", "headers")
+_NOT_WITH_PARAMS = ("url", "steps", "recording", "secrets", "wait_for", "headers", "auth", "origins")
 _MAX_RECORDING_MB = 2
 _RECORDER_EXPORT_FIELDS = ("title", "steps", "timeout", "selectorAttribute")
 _SCRIPT = re.compile(rb"<(script|iframe|object|embed)\b|[\s\"']on[a-z]{3,30}\s{0,9}=", re.IGNORECASE)
@@ -208,7 +208,8 @@ def parse_submission(upload: Upload, limits: JobLimits) -> Submission:
         raise Invalid("A trace would show what the class's function types and sends, so it has none.", "diagnostics")
     if request.params is not None:
         if bundle or any(getattr(request, name) for name in _NOT_WITH_PARAMS):
-            raise Invalid("A function opens its own pages, so the job takes no page, steps or headers.", "params")
+            message = "A function opens its own pages, so the job takes no page, steps, `headers`, `auth` or `origins`."
+            raise Invalid(message, "params")
         return Submission(request, None)
     if not (bundle or request.url or request.all_steps):
         raise Invalid("A job needs `url`, `html` or `steps`, a `recording`, or `params` for a function.", "url")
@@ -218,6 +219,17 @@ def parse_submission(upload: Upload, limits: JobLimits) -> Submission:
         raise Invalid("No page is ever opened. Give `url` or `html`, or begin with a `goto` step.", "steps")
     _check_viewports(request, limits)
     return Submission(_with_secrets(request), bundle)
+
+
+def require_origins(request: JobRequest) -> None:
+    """Refuse `headers` or `auth` that no origin would get.
+
+    This is for new jobs only. Stored jobs from 0.1.0 may have such headers, and must still run.
+    """
+    if (request.headers or request.auth) and not request.named_origins:
+        name = "auth" if request.auth else "headers"
+        message = f"The job opens no URL, so `{name}` would be sent nowhere. List the receivers in `origins`"
+        raise Invalid(f'{message}, such as ["https://images.example.com"].', "origins")
 
 
 def _check_viewports(request: JobRequest, limits: JobLimits) -> None:

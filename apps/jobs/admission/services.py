@@ -28,7 +28,7 @@ from apps.fleet.hosts import EligibleHost
 from apps.identities.models import Identity
 from apps.jobs import inputs, sql
 from apps.jobs.admission import backpressure, refusal_cache, refusal_counts
-from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_submission
+from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_submission, require_origins
 from apps.jobs.models import Asset, Job, JobInput, RecurringJob
 from apps.jobs.queue import claimable
 from apps.jobspec.attempt import JobLimits
@@ -91,6 +91,8 @@ def submit(
     digest = submission.digest() if idempotency_key else ""
     if idempotency_key and (earlier := _find_by_idempotency_key(actor, idempotency_key, submission)):
         return earlier
+    if not (retry_of or recurring_job):
+        require_origins(submission.request)
 
     cache_key = (workload_class.pk, *(getattr(submission.request, name) for name in _REFUSAL_CACHE_FIELDS))
     try:
@@ -146,7 +148,8 @@ def check_policy(
         message = "This header is the profile's to set. Name a profile that has it and is approved for the class."
         raise ProfileNotApproved(message, "headers", header)
     rules = region_route.route.rules()
-    for place, url in request.urls:
+    origins = [(("origins", index), origin) for index, origin in enumerate(request.origins)]
+    for place, url in (*request.urls, *origins):
         if reason := route_rules.get_denial_reason(rules, url):
             raise DestinationDenied(reason, *place)
     if not (eligible := hosts.get_eligible(region, workload_class)):
@@ -195,13 +198,14 @@ def _select_route(request: JobRequest, workload_class: WorkloadClass, routes: Se
 def _resolve_identity(request: JobRequest, workload_class: WorkloadClass) -> Identity | None:
     if request.identity is None:
         if request.secret_names:
-            raise Invalid("A step fills in a secret, so the job needs the identity that has it.", "identity")
+            raise Invalid("The job uses a secret, so it needs the identity that has it.", "identity")
         return None
     identity = name_lookup.get_by_name(Identity.objects.all(), request.identity, "identity")
     if identity.workload_class_id != workload_class.pk:
         raise Forbidden(f"The identity {identity} does not belong to the class {workload_class}.", "identity")
     if request.secret_names and (missing := request.secret_names - {secret.key for secret in identity.secrets.all()}):
         place = "recording" if request.recording else "steps"
+        place = "auth" if request.auth and request.auth.secret == min(missing) else place
         raise Invalid(f"The identity {identity} has no secret named {min(missing)!r}.", place)
     return identity
 

@@ -19,6 +19,7 @@ from tests.apps.browser.support import (
     result,
     warned,
 )
+from tests.support.servers.http_auth import AUTH, authorizations, protected, with_credentials
 from tests.support.servers.sites import Reply
 
 REACH = """async ({other, stun}) => {
@@ -112,6 +113,20 @@ async def test_headers_go_only_to_the_origins_that_the_job_names(job, site, othe
     assert sorted(visit.path for visit in page_visits(other_site)) == ["/direct", "/hop", "/hop"]
     for visit in other_site.visits:
         assert (visit.headers["X-Key"], visit.headers["Authorization"]) == (None, None)
+
+
+@pytest.mark.parametrize("is_in_url", [False, True])
+async def test_no_other_origin_gets_the_credentials(job, site, other_site, is_in_url):
+    theirs = other_site.add("/theirs", protected("theirs"))
+    lookalike = other_site.add(f"/x@{site.address}/a", protected("theirs"))
+    site.add("/away", protected(redirect(theirs)))
+    parts = "".join(f"<img src={url}><iframe src={url}></iframe>" for url in (theirs, lookalike, "/away"))
+    url = site.add("/", protected(f"<a href=/away>go</a>{parts}"))
+    fields = {"url": with_credentials(url)} if is_in_url else {"url": url, "auth": AUTH}
+    route = RouteRules(allow_private=(site.address, other_site.address))
+    outcome = await job(**fields, route=route, steps=[click("a")])
+    assert (*cause(outcome), outcome.failure.step) == ("application", "http_error", 1)
+    assert (len(other_site.visits) >= 4, authorizations(other_site)) == (True, [])
 
 
 async def test_blocked_types_are_not_asked_for(job, site):

@@ -249,6 +249,7 @@ def test_export_then_apply_changes_nothing(admin, name, text, line, seconds, deg
         save(admin, "isolation_policies", name, pool=name, require_sandbox=flag)
         steps = [{"do": "evaluate", "script": text}, {"do": "fill", "selector": text, "value": text}]
         job = {"html": text, "steps": steps, "headers": {"Cookie": "hunter2", "X-Note": line}}
+        job["origins"] = ["https://a.example"]
         owner = name if flag else "admin"
         save(admin, "classes", name, owner=owner, routes=[name, "default"], timeout_s=seconds, representative=job)
         approved = [{"class": name, "region": name, "release": 156}]

@@ -94,7 +94,7 @@ ODD += [[{"class": "\ud800"}], json.loads("[" * 300 + "]" * 300)]
 def test_no_value_in_any_field_breaks_the_server(api, key):
     bodies = [unflatten({field: odd}) for field in ENTRY_KINDS[key].entry(name="x").flatten() for odd in ODD]
     if key == "classes":
-        fields = ("url", "html", "headers", "assets", "identity", "class", "steps", "output")
+        fields = ("url", "html", "headers", "auth", "origins", "assets", "identity", "class", "steps", "output")
         bodies += [{"representative": {"html": "x", field: odd}} for field in fields for odd in ODD]
     for body in [*({"name": "x", **required(key)} | body for body in bodies), *ODD, {"name": "x", "\ud800": 1}]:
         with transaction.atomic():

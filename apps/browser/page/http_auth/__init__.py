@@ -1,0 +1,1 @@
+"""HTTP authentication for a job's requests."""
