@@ -62,5 +62,6 @@ class Login(Model):
 
     @cached_property
     def work(self) -> Work:
-        steps = [step.model_copy(update={"timeout_s": step.timeout_s or DEFAULT_STEP_TIMEOUT_S}) for step in self.steps]
+        timeout = {"timeout_s": DEFAULT_STEP_TIMEOUT_S}
+        steps = [step if step.timeout_s or step.optional else step.model_copy(update=timeout) for step in self.steps]
         return Work.model_construct(url=self.url, steps=steps, recording=self.recording)

@@ -1,9 +1,9 @@
 """The format of a recording, as Chrome DevTools' Recorder exports it."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from apps.egress.url_parsing import parse_url
@@ -66,6 +66,14 @@ class BaseRecorded(Exported):
     """`main`, or the URL of another window or of a frame."""
     frame: Annotated[list[Index], Field(max_length=20)] = []
     """The position of each frame among its parent's, from the target inwards."""
+    optional: bool = False
+    """Added by hand: skip the step if its element does not appear within `timeout`, or by default within 3 seconds."""
+
+    @model_validator(mode="after")
+    def _require_element_if_optional(self) -> Self:
+        if self.optional and (isinstance(self, RecordedElementWait) or not getattr(self, "selectors", None)):
+            raise ValueError("Only a step that clicks, hovers over, changes or scrolls an element can be `optional`.")
+        return self
 
 
 class OnElement(BaseRecorded):
@@ -84,6 +92,7 @@ class RecordedClick(OnElement):
     offset_x: Offset | None = None
     offset_y: Offset | None = None
     button: Literal["primary", "auxiliary", "secondary", "back", "forward"] = "primary"
+    device_type: Literal["mouse", "pen", "touch"] = "mouse"
     duration: Milliseconds = 0
     """Milliseconds for which the button is held."""
 

@@ -64,6 +64,15 @@ class BaseStep(Model):
 
     timeout_s: Annotated[float, Field(gt=0, le=3600)] | None = None
     """How long the step may take. By default, what is left of the job's time."""
+    optional: bool = False
+    """Skip the step if its element or frame does not appear within `timeout_s`, or by default within 3 seconds."""
+
+    @model_validator(mode="after")
+    def _require_element_if_optional(self) -> Self:
+        names = ("selector", "frame", "text") if isinstance(self, Condition) else ("selector", "frame")
+        if self.optional and not any(getattr(self, name, None) for name in names):
+            raise ValueError("`optional` skips a step whose element does not appear, and this step has no element.")
+        return self
 
 
 class FramedStep(BaseStep):

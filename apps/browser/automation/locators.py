@@ -6,6 +6,7 @@ from typing import Any, Literal
 from playwright.async_api import Frame, Locator
 from playwright.async_api import TimeoutError as PlaywrightTimeoutError
 
+from apps.browser.automation import frame_geometry
 from apps.browser.automation.errors import translate_errors
 from apps.browser.page.geometry import Bounds
 
@@ -36,8 +37,8 @@ async def send_text(frame: Frame, text: str) -> object:
 class LocatedElement:
     """The first match of a locator, as an `Element`."""
 
-    def __init__(self, locator: Locator) -> None:
-        self._locator = locator.first
+    def __init__(self, locator: Locator, frame: Frame) -> None:
+        self._locator, self._frame = locator.first, frame
 
     async def wait_until_attached(self) -> None:
         with translate_errors():
@@ -53,6 +54,8 @@ class LocatedElement:
 
     async def get_bounds(self) -> Bounds | None:
         with translate_errors():
+            if self._frame.parent_frame:
+                return await frame_geometry.get_bounds(self._locator, self._frame)
             box = await self._locator.bounding_box()
         return Bounds(**box) if box else None
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from playwright.async_api import Frame, Locator
@@ -20,7 +21,7 @@ from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
 from apps.browser.page import conditions
 from apps.browser.page.tab import Tab
-from apps.browser.steps import element_conditions
+from apps.browser.steps import element_conditions, optional_steps
 from apps.core.failures import Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.outputs import Output, Screenshot, ScreenshotOptions
@@ -99,6 +100,9 @@ class AttachedExecutor(CaptureExecutor):
         for number, step in enumerate(self._work.all_steps, 1):
             self.step_number = number
             await self._playwright.wait_for_page_events()
+            if step.optional and not await self._wait_for_optional_element(step):
+                await self._skip(step)
+                continue
             if self._before_step:
                 await self._before_step(step)
             self._builder.outcome.acted |= step.acts
@@ -113,11 +117,28 @@ class AttachedExecutor(CaptureExecutor):
             except TimeoutError:
                 summary = f"The step took more than {timeout_s:g} s"
                 raise JobFailed(await self.build_timeout_failure("step_timeout", summary)) from None
-            self.had_acted |= step.acts
             is_first_page = isinstance(step, steps.Goto | RecordedNavigate) and not self.had_acted
             if self._check_page and (is_first_page or isinstance(step, _CAPTURING_STEPS)):
                 await self._check_page(step)
+            self.had_acted |= step.acts
         self.step_number, self._deadline = None, self._job.deadline
+
+    async def _wait_for_optional_element(self, step: Step | RecordedStep) -> bool:
+        self._awaited = "the element of an optional step"
+        wait_s = (step.timeout or 0) / 1000 if isinstance(step, BaseRecorded) else step.timeout_s
+        with failures.fail_as("step_failed"), translate_errors():
+            return await optional_steps.wait_until_present(partial(self._is_present, step), wait_s, self._job.deadline)
+
+    async def _skip(self, step: Step | RecordedStep) -> None:
+        if isinstance(step, steps.Extract | steps.Evaluate) and step.as_:
+            self._builder.add_value(step.as_, None)
+        await self._wait_after_step()
+        if self._check_page and isinstance(step, _CAPTURING_STEPS):  # a lapsed session may be why it is missing
+            await self._check_page(None)
+
+    async def _is_present(self, step: Any) -> bool:
+        """Return true if the element of a written or a recorded step is there now."""
+        raise NotImplementedError
 
     def _get_timeout_s(self, step: Any) -> float | None:
         raise NotImplementedError
@@ -152,7 +173,7 @@ class AttachedExecutor(CaptureExecutor):
         self, frame: Frame, options: ScreenshotOptions, name: str, is_output: bool = False
     ) -> None:
         self._target = frame.locator(options.selector) if options.selector else None
-        await self._screenshot(options, LocatedElement(self._target) if self._target else None, name, is_output)
+        await self._screenshot(options, LocatedElement(self._target, frame) if self._target else None, name, is_output)
 
     def _build_adjuster(self) -> PageAdjuster:
         return PageAdjuster(self.tab, self._work.hide, self._mark_hidden)

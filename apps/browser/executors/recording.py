@@ -6,7 +6,7 @@ from apps.browser.automation.attachment import Window
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.recorder.replay import Replay
 from apps.jobspec.outputs import Output
-from apps.jobspec.recording import RecordedStep
+from apps.jobspec.recording import OnElement, RecordedScroll, RecordedStep
 
 
 class RecordingExecutor(AttachedExecutor):
@@ -21,6 +21,9 @@ class RecordingExecutor(AttachedExecutor):
 
     def _get_timeout_s(self, step: RecordedStep) -> float | None:
         return self._replay.get_timeout_s(step)
+
+    async def _is_present(self, step: OnElement | RecordedScroll) -> bool:
+        return await self._replay.is_present(step)
 
     async def _run_step(self, step: RecordedStep) -> None:
         await self._replay.run_step(self.step_number or 0, step)

@@ -7,16 +7,17 @@ from functools import cached_property, partial
 from playwright.async_api import Frame, Locator
 
 from apps.browser import failures
-from apps.browser.automation import locators
+from apps.browser.automation import locators, pointer
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.page import conditions, evaluation, scrolling
 from apps.browser.page.tab import Tab
-from apps.browser.steps import downloads, element_conditions
+from apps.browser.steps import downloads, element_conditions, optional_steps
 from apps.browser.steps.lookahead import Lookahead
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps
+from apps.jobspec.recording import RecordedStep
 from apps.jobspec.steps import Step
 
 EXPECT_S = 5
@@ -45,6 +46,13 @@ class StepsExecutor(AttachedExecutor):
 
     def _get_timeout_s(self, step: Step) -> float | None:
         return step.timeout_s or (EXPECT_S if isinstance(step, steps.Expect) else None)
+
+    async def _is_present(self, step: Step) -> bool:
+        return await optional_steps.is_present(step, self.window.page.main_frame)
+
+    async def _skip(self, step: Step | RecordedStep) -> None:
+        self._lookahead.cancel()
+        await super()._skip(step)
 
     async def _run_step(self, step: Step) -> None:
         page = self.tab.page
@@ -82,7 +90,7 @@ class StepsExecutor(AttachedExecutor):
             case steps.Goto():
                 await self.tab.goto(step.url, step.wait_until)
             case steps.Click():
-                await self._click(step, target)
+                await self._click(step, frame, target)
             case steps.Fill():
                 if self._work.secret_names:
                     await target.evaluate(MARK_FIELD, bool(step.secret))
@@ -92,9 +100,9 @@ class StepsExecutor(AttachedExecutor):
             case steps.Press():
                 await (target if step.selector else self.window.page.keyboard).press(step.key)
             case steps.Hover():
-                await target.hover()
+                await pointer.hover(target, frame)
             case steps.Scroll() if step.get_set_fields("to", "x", "y"):
-                await scrolling.scroll(locators.LocatedElement(target), step)
+                await scrolling.scroll(locators.LocatedElement(target, frame), step)
             case steps.Scroll():
                 await target.first.scroll_into_view_if_needed()
             case steps.WaitFor():
@@ -115,7 +123,7 @@ class StepsExecutor(AttachedExecutor):
             case steps.PdfStep():
                 await self._pdf(step, step.name or default_name)
             case steps.Download():
-                click = partial(self._click_to_download, target) if step.selector else None
+                click = partial(self._click_to_download, frame, target) if step.selector else None
                 self._awaited = self._awaited if click else "the download"
                 await downloads.DownloadStep(self._job.tabs, self.tab, self._spec, self._builder).run(
                     step, frame, click
@@ -140,16 +148,16 @@ class StepsExecutor(AttachedExecutor):
                     return
             await locators.wait_for(target)
 
-    async def _click(self, step: steps.Click, target: Locator) -> None:
+    async def _click(self, step: steps.Click, frame: Frame, target: Locator) -> None:
         options = step.model_dump(include={"button", "click_count", "modifiers", "position", "force"})
         if not step.popup:
-            await target.click(**options)
+            await pointer.click(target, frame, **options)
             return
         async with self._playwright.context.expect_page() as opened:
-            await target.click(**options)
+            await pointer.click(target, frame, **options)
             self._awaited, self._target = "a window to open", None
         self._windows.append(await self._playwright.get_window(await opened.value))
 
-    async def _click_to_download(self, target: Locator) -> None:
-        await target.click()
+    async def _click_to_download(self, frame: Frame, target: Locator) -> None:
+        await pointer.click(target, frame)
         self._awaited, self._target = "the download", None

@@ -172,8 +172,7 @@ class LoginExecutor:
         with open_content(self._outcome.captures[-1].data) as file:
             is_html = file.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(_HTML_PREFIXES)
         if is_html and not (step.name or "").lower().endswith((".html", ".htm")):
-            number = self._active.step_number or 1
-            has_acted = not step.url or any(earlier.acts for earlier in self._spec.work.all_steps[: number - 1])
+            has_acted = not step.url or self._active.had_acted
             reason = "The download is a web page. If it is meant to be, give it a `name` that ends in .html."
             raise _SessionLapsed(reason, has_acted=has_acted)
 

@@ -5,11 +5,11 @@ import contextlib
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
-from typing import Literal
 
-from playwright.async_api import ElementHandle, JSHandle
+from playwright.async_api import ElementHandle, Frame, JSHandle
 from playwright.async_api import Error as PlaywrightError
 
+from apps.browser.automation import pointer
 from apps.browser.automation.attachment import Window
 from apps.browser.failures import job_failed
 from apps.browser.recorder import scripts
@@ -24,12 +24,12 @@ VALUE_WAIT_S = 1
 
 _POLL_S = 0.05
 _PAGE_GONE_ERROR = re.compile("context was destroyed|Cannot find context|detached|has been closed")
-_Button = Literal["left", "middle", "right"]
-_BUTTONS: dict[str, _Button] = {"primary": "left", "auxiliary": "middle", "secondary": "right"}
+_BUTTONS: dict[str, pointer.Button] = {"primary": "left", "auxiliary": "middle", "secondary": "right"}
 _PICKER_TYPES = ("color", "date", "datetime-local", "month", "range", "time", "week")
 _TEXT_TYPES = ("text", "email", "number", "password", "search", "tel", "url", "textarea", "editable")
 _SHORTCUTS = ("Control", "Meta", "Alt")
 _MODIFIERS = (*_SHORTCUTS, "Shift")
+_MODIFIER_BITS = {"Alt": 1, "Control": 2, "Meta": 4, "Shift": 8}
 _COMPOSITION_KEYS = (NO_KEY, "Dead", "Process", "Compose")
 
 
@@ -53,20 +53,23 @@ class InputActions:
         """The element that the previous step clicked."""
         self._held: set[str] = set()
 
-    async def click(self, window: Window, element: ElementHandle, step: RecordedClick) -> None:
+    async def click(self, window: Window, frame: Frame, element: ElementHandle, step: RecordedClick) -> None:
         await element.wait_for_element_state("stable")
         position = await element.evaluate(scripts.GET_CLICK_POINT, [step.offset_x, step.offset_y])
-        count = 2 if step.type == "doubleClick" else 1
-        if button := _BUTTONS.get(step.button):
-            await element.click(button=button, click_count=count, delay=step.duration, position=position)
+        count, button = 2 if step.type == "doubleClick" else 1, _BUTTONS.get(step.button)
+        if button and step.device_type == "mouse":
+            await pointer.click(
+                element, frame, button=button, click_count=count, delay=step.duration, position=position
+            )
             return
-        await element.hover()
-        if not (box := await element.bounding_box()):
-            raise job_failed("step_failed", "The element was no longer visible.")
-        centre = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
-        for event_type in ("mousePressed", "mouseReleased"):  # Playwright's mouse has no side buttons
-            event = {"type": event_type, "button": step.button, "clickCount": count, **centre}
-            await window.tab.session.send("Input.dispatchMouseEvent", event)
+        point, session = await pointer.wait_for_point(element, frame, position), window.tab.session
+        modifiers = sum(bit for name, bit in _MODIFIER_BITS.items() if any(key.startswith(name) for key in self._held))
+        if step.device_type == "touch":
+            await pointer.tap(session, point, count, step.duration, modifiers)
+        else:
+            name = button or step.button
+            await pointer.click_over_cdp(session, point, step.device_type, name, count, step.duration, modifiers)
+        await pointer.wait_until_handled(frame)
 
     async def change(self, window: Window, element: ElementHandle, value: str, at_once: bool) -> bool:
         """Set a field's value. Return false if typing failed, and filling the text in at once may still work."""

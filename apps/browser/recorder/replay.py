@@ -12,14 +12,17 @@ from playwright.async_api import ElementHandle, Frame, Page
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
+from apps.browser.automation import pointer
 from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
+from apps.browser.failures import BrowserError
 from apps.browser.page.evaluation import is_truthy
 from apps.browser.page.tab import Tab
 from apps.browser.recorder import element_search, scripts, target_frames
 from apps.browser.recorder.input_actions import InputActions, find_unreleased_modifiers
 from apps.browser.recorder.windows import Windows
+from apps.browser.steps import optional_steps
 from apps.core.failures import JobFailed
 from apps.jobspec import recording as recorded
 from apps.jobspec.attempt import AttemptSpec
@@ -81,6 +84,16 @@ class Replay:
         if step.type != "click":
             self._input.clicked = None
         self.awaited = None
+
+    async def is_present(self, step: recorded.OnElement | recorded.RecordedScroll) -> bool:
+        """Return true if one of the step's selectors finds its element now."""
+        search = element_search.ElementSearch(step.selectors or [], step.acts, self._monitor, self._began, None)
+        with suppress_any_matching(_TARGET_GONE_ERROR):
+            for frame in await self._targets.find(step):
+                match = await search.find_in_frame((await self.windows.get(frame.page)).tab, frame)
+                if match and await optional_steps.is_shown(match.element):
+                    return True
+        return False
 
     async def _has_target(self, step: RecordedStep) -> bool:
         """Return false if the step's window has closed itself, which leaves nothing to close or release."""
@@ -149,10 +162,13 @@ class Replay:
             try:
                 await element_search.bring_into_view(frame)  # the search may have scrolled to another frame
                 if not isinstance(step, recorded.RecordedChange):
-                    await self._act(step, window, match.element)
+                    await self._act(step, window, frame, match.element)
                 elif not await self._change(step, frame, match.element, is_second_try):
                     is_second_try = True
                     continue
+            except BrowserError:  # from a touch or a pen, which may close the window before its call has returned
+                if not window.tab.page.is_closed:
+                    raise
             except PlaywrightError as error:
                 if _ELEMENT_REPLACED_ERROR in error.message.partition("\n")[0]:
                     continue
@@ -162,13 +178,13 @@ class Replay:
                 self._monitor.warn("selector_outdated", f"{self._step_label}: {unmatched}, so {used} was used.")
             return frame
 
-    async def _act(self, step: RecordedStep, window: Window, element: ElementHandle) -> None:
+    async def _act(self, step: RecordedStep, window: Window, frame: Frame, element: ElementHandle) -> None:
         match step:
             case recorded.RecordedClick():
-                await self._input.click(window, element, step)
+                await self._input.click(window, frame, element, step)
                 self._input.clicked = element
             case recorded.RecordedHover():
-                await element.hover()
+                await pointer.hover(element, frame)
             case recorded.RecordedScroll():
                 await element.evaluate(scripts.SCROLL_ELEMENT, [step.x, step.y])
 

@@ -107,7 +107,7 @@ def has_completion_condition(work: Work) -> bool:
     visited_urls = [step.url for step in work.all_steps if isinstance(step, Goto | RecordedNavigate)]
     opened_url = visited_urls[-1] if visited_urls else work.url or ""
     for step in reversed(work.all_steps):
-        if _proves_completion(step, opened_url):
+        if not step.optional and _proves_completion(step, opened_url):
             return True
         # Assume that a script only reads a result, as most scripts at the end of a job do.
         if isinstance(step, Goto | RecordedNavigate) or (step.acts and not isinstance(step, Evaluate)):
