@@ -57,9 +57,9 @@ def run(
             tools |= {f"playwright_{name}": Playwright(process, *_PLAYWRIGHT_WAITS[name]) for name in waits}
         distinct_tools = {tool.name: tool for tool in tools.values()}
         for tool in distinct_tools.values():
+            _warm_up(tool, targets, reference_wait_s)
             _log(f"Taking the {tool.name} references that {folder} lacks.")
             references.capture_missing(tool, targets, reference_wait_s)
-            tool.capture(_warm_up_targets(targets), _CORES)
 
         timed_rounds = playwright_rounds if "idle" in conditions else 0
         for number in range(timed_rounds):
@@ -78,9 +78,10 @@ def run(
     return summary | {"references": folder / "references", "mismatches": mismatches if mismatches.exists() else None}
 
 
-def _warm_up_targets(targets: Sequence[Target]) -> list[Target]:
-    """Return the first page, to warm the browser up, and the Python apps, whose first response is slow."""
-    return [target for target in targets if target.page in (targets[0].page, *servers.PYTHON_APPS)]
+def _warm_up(tool: Tool, targets: Sequence[Target], wait_s: int) -> None:
+    """Warm up the browser, and the Python apps, which import much of their code on the first visit."""
+    by_page = {target.page: target for target in targets if target.page in (targets[0].page, *servers.PYTHON_APPS)}
+    tool.capture_references(list(by_page.values()), len(by_page), wait_s)
 
 
 def _run_timed_round(tools: Mapping[str, Tool], targets: Sequence[Target], results: Results, number: int) -> None:
