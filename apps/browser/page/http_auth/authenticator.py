@@ -60,7 +60,7 @@ class Authenticator:
     def _on_paused(self, paused: PausedRequest) -> bool:
         if paused.has_response:
             return self._retry_with_credentials(paused)
-        if authorization := self._retries.pop(_get_retry_key(paused), None):
+        if not paused.is_preflight and (authorization := self._retries.pop(_get_retry_key(paused), None)):
             self._answered.add(paused.event["requestId"])
             paused.set_headers({"Authorization": authorization})
         # Chromium sends an origin's cached credentials without being challenged, unless the request's URL has others.

@@ -88,6 +88,24 @@ async def test_a_covered_frame_is_clicked_only_by_force(job, site):
     assert (await job(page, steps=steps)).failure is None
 
 
+@pytest.mark.parametrize(
+    ("sandbox", "content"),
+    [
+        ("sandbox", "<input id=it type=checkbox>"),
+        ("", "<div style='height:60px;overflow:auto'><p style='height:900px'></p><input id=it type=checkbox></div>"),
+        (
+            "",
+            "<div><template shadowrootmode=open><label id=it><slot></slot><input type=checkbox hidden></label>"
+            "</template>A long enough text</div>",
+        ),
+    ],
+)
+async def test_a_click_reaches_awkward_elements_of_a_frame(job, site, sandbox, content):
+    page = f"<iframe {sandbox} src={cross_site(site.add('/inner', content))}></iframe>"
+    steps = [click("#it"), {"do": "expect", "selector": "input", "state": "checked"}]
+    assert (await job(page, steps=[step | {"frame": "iframe"} for step in steps])).failure is None
+
+
 async def test_a_link_in_a_frame_that_replaces_the_page_is_followed(job, site):
     form = f"<form target=_top action={site.add('/next', '<h1>Next')}><button>Go</button></form>"
     steps = [click("button", frame="iframe"), evaluate("location.pathname")]

@@ -158,6 +158,15 @@ async def test_a_page_fetches_from_a_listed_api(job, other_site, scheme):
     assert (result(outcome), other_site.visits[-1].body) == ({"got": "42", "posted": "42"}, b"sent")
 
 
+async def test_a_request_that_needs_a_cors_preflight_is_authenticated(job, site, other_site):
+    cors = {"Access-Control-Allow-Origin": site.url(""), "Access-Control-Allow-Headers": "Content-Type"}
+    answer = protected(Reply("42", headers=cors), "digest")
+    url = other_site.add("/data", lambda visit: Reply(headers=cors) if visit.method == "OPTIONS" else answer(visit))
+    post = "url => fetch(url, {method: 'POST', headers: {'Content-Type': 'text/json'}}).then(answer => answer.text())"
+    outcome = await job("<body>", auth=AUTH, origins=[other_site.url("")], steps=[evaluate(post, arg=url)])
+    assert result(outcome) == {"value": "42"}
+
+
 async def test_a_secret_serves_as_the_password_and_is_hidden(job):
     def echo(visit):
         return protected(f"You sent {visit.headers['Authorization']}")(visit)
