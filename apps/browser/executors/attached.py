@@ -11,6 +11,7 @@ from typing import Any
 from playwright.async_api import Frame, Locator
 
 from apps.browser import failures
+from apps.browser.automation import optional_steps
 from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import translate_errors
 from apps.browser.automation.locators import LocatedElement
@@ -21,7 +22,7 @@ from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
 from apps.browser.page import conditions
 from apps.browser.page.tab import Tab
-from apps.browser.steps import element_conditions, optional_steps
+from apps.browser.steps import element_conditions
 from apps.core.failures import Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.outputs import Output, Screenshot, ScreenshotOptions

@@ -6,7 +6,7 @@ from apps.browser.automation.attachment import Window
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.recorder.replay import Replay
 from apps.jobspec.outputs import Output
-from apps.jobspec.recording import OnElement, RecordedScroll, RecordedStep
+from apps.jobspec.recording import RecordedStep
 
 
 class RecordingExecutor(AttachedExecutor):
@@ -22,7 +22,7 @@ class RecordingExecutor(AttachedExecutor):
     def _get_timeout_s(self, step: RecordedStep) -> float | None:
         return self._replay.get_timeout_s(step)
 
-    async def _is_present(self, step: OnElement | RecordedScroll) -> bool:
+    async def _is_present(self, step: RecordedStep) -> bool:
         return await self._replay.is_present(step)
 
     async def _run_step(self, step: RecordedStep) -> None:

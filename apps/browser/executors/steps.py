@@ -7,13 +7,13 @@ from functools import cached_property, partial
 from playwright.async_api import Frame, Locator
 
 from apps.browser import failures
-from apps.browser.automation import locators, pointer
+from apps.browser.automation import locators, optional_steps, pointer
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.page import conditions, evaluation, scrolling
 from apps.browser.page.tab import Tab
-from apps.browser.steps import downloads, element_conditions, optional_steps
+from apps.browser.steps import downloads, element_conditions
 from apps.browser.steps.lookahead import Lookahead
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps

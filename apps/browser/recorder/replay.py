@@ -12,7 +12,7 @@ from playwright.async_api import ElementHandle, Frame, Page
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
-from apps.browser.automation import pointer
+from apps.browser.automation import optional_steps, pointer
 from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
@@ -22,7 +22,6 @@ from apps.browser.page.tab import Tab
 from apps.browser.recorder import element_search, scripts, target_frames
 from apps.browser.recorder.input_actions import InputActions, find_unreleased_modifiers
 from apps.browser.recorder.windows import Windows
-from apps.browser.steps import optional_steps
 from apps.core.failures import JobFailed
 from apps.jobspec import recording as recorded
 from apps.jobspec.attempt import AttemptSpec
@@ -85,9 +84,10 @@ class Replay:
             self._input.clicked = None
         self.awaited = None
 
-    async def is_present(self, step: recorded.OnElement | recorded.RecordedScroll) -> bool:
+    async def is_present(self, step: RecordedStep) -> bool:
         """Return true if one of the step's selectors finds its element now."""
-        search = element_search.ElementSearch(step.selectors or [], step.acts, self._monitor, self._began, None)
+        chains = getattr(step, "selectors", [])
+        search = element_search.ElementSearch(chains, step.acts, self._monitor, self._began, None)
         with suppress_any_matching(_TARGET_GONE_ERROR):
             for frame in await self._targets.find(step):
                 match = await search.find_in_frame((await self.windows.get(frame.page)).tab, frame)

@@ -50,7 +50,7 @@ async def test_an_element_that_appears_late_is_used(job, site, frame):
 
 
 async def test_the_wait_leaves_the_job_time_to_finish(job, monkeypatch):
-    monkeypatch.setattr("apps.browser.steps.optional_steps.RESERVED_S", 3600)
+    monkeypatch.setattr("apps.browser.automation.optional_steps.RESERVED_S", 3600)
     assert b"Shop" in output(await job("Shop", steps=[click("#a", **PATIENTLY)], output="content", timeout_s=12))
 
 
