@@ -30,6 +30,9 @@ JPEG_QUALITY = 80
 _MAX_TILE_SIDE = 16_000
 _MAX_TILE_PIXELS = 24_000_000
 _CAPTURE_TRIES = 4
+_RESIZE_TRIES = 3
+# Unlike its bounds, this is not changed by an endless animation of its transform.
+_LAYOUT_SIZE = "element => [element.offsetWidth ?? element.clientWidth, element.offsetHeight ?? element.clientHeight]"
 # Playwright's method for this waits for the element to be stable, which an animated one never is.
 _INTO_VIEW = """element => element.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"})"""
 _IS_CLIPPED = """element => {
@@ -58,6 +61,7 @@ class Screenshotter:
         self._limits = builder.limits
         self._builder = builder
         self._adjuster = adjuster
+        self._subject_size: list[int] | None = None
 
     async def take(self, options: ScreenshotOptions, element: Element | None = None) -> bytes:
         waiter = RenderWaiter(self._tab, options.animations)
@@ -67,7 +71,22 @@ class Screenshotter:
             data = await self._capture_box(options, None)
             if await waiter.looks_rendered():
                 return data
-        return await self._capture_box(options, await self._prepare_box(waiter, options, element))
+        for _ in range(_RESIZE_TRIES):
+            self._subject_size = None
+            data = await self._capture_box(options, await self._prepare_box(waiter, options, element))
+            if not await self._has_subject_resized(element):
+                return data
+        subject = "element" if element else "page"
+        self._tab.monitor.warn("not_settled", f"The {subject} kept changing its size while it was captured.")
+        return data
+
+    async def _has_subject_resized(self, element: Element | None) -> bool:
+        """Return true if the element or the full page no longer has the size that it was captured at."""
+        if not (before := self._subject_size):
+            return False
+        return before != (
+            await element.evaluate(_LAYOUT_SIZE) if element else [(await get_layout(self._tab))[0].height]
+        )
 
     async def _capture_box(self, options: ScreenshotOptions, box: Box | None) -> bytes:
         self._check_size(*((box.width, box.height) if box else (self._device.width, self._device.height)), options)
@@ -145,6 +164,7 @@ class Screenshotter:
         if await scrolling.has_hidden_overflow(self._tab):
             message = "The page scrolls inside an element; a taller `viewport` shows more of it."
             self._tab.monitor.warn("content_clipped", message)
+        self._subject_size = None if loaded.end else [page.height]
         return page._replace(height=min(page.height, int(loaded.end or page.height)))
 
     async def _prepare_viewport(self, waiter: RenderWaiter, clip: Box | None) -> None:
@@ -169,6 +189,7 @@ class Screenshotter:
             )
         if await element.evaluate(_IS_CLIPPED):
             self._tab.monitor.warn("content_clipped", "Part of the element is hidden by an element or frame around it.")
+        self._subject_size = await element.evaluate(_LAYOUT_SIZE)
         if not (bounds := await element.get_bounds()):
             raise job_failed("capture_failed", "The element was no longer visible.")
         page, viewport = await get_layout(self._tab)

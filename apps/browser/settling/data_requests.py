@@ -13,8 +13,6 @@ from apps.browser.cdp.target import Target
 from apps.browser.settling.page_activity import PageActivity
 
 _DATA_TYPES = ("fetch", "xhr", "script", "eventsource")
-_REPEATS_WITHOUT_TIMER = 3
-"""Without a repeating timer, a request is polling only once it has been made this often. Before, it may be a retry."""
 _MAX_REMEMBERED = 5000
 _TIMESTAMP_OR_RANDOM = re.compile(r"\d{10,}")
 _NUMBER = re.compile(r"\d+")
@@ -42,6 +40,10 @@ class _Repeats:
     similar: int
     """These may differ in the numbers of their query or body, as a counter makes them."""
 
+    def is_polling(self, has_repeating_timer: bool) -> bool:
+        """With fewer repeats it may be a retry, or the next page of a list."""
+        return (self.exact >= 1 or self.similar >= 2) if has_repeating_timer else self.exact >= 3
+
 
 class DataRequests:
     def __init__(self, context: BrowserContext, page: Page) -> None:
@@ -65,7 +67,7 @@ class DataRequests:
             is_worker_script = request.resource_type == "script" and not request.loader_id
             if _is_stream(request) or (is_worker_script and scripts.has_terminated_worker):
                 streams.append(request.url)
-            elif repeats.exact >= _REPEATS_WITHOUT_TIMER or (scripts.has_repeating_timer and repeats.similar):
+            elif repeats.is_polling(scripts.has_repeating_timer):
                 polling.append(request.url)
             else:
                 awaited.append(request.url)

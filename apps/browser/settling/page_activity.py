@@ -39,7 +39,8 @@ _FIND_PLACEHOLDER = r"""() => {
   const texts = document.createTreeWalker(document, NodeFilter.SHOW_TEXT);
   for (let node; node = texts.nextNode(); ) {
     const text = node.data.trim();
-    const saysLoading = text.length < 60 && /^(loading|please wait|connecting)\b([.!]*|.*(\.\.\.|…))$/i.test(text);
+    const saysLoading = text.length < 60
+      && /^((loading|connecting|please wait)[.!…]*|(please wait|[a-z]+ing)( \S+){0,2} ?(\.\.\.|…))$/i.test(text);
     if (saysLoading && isShown(node.parentElement)) return `shows "${text}"`;
   }
   return [...document.querySelectorAll("[aria-busy=true]")].some(isShown) ? "has an element with aria-busy" : "";
@@ -69,7 +70,9 @@ class PageActivity:
     """Counts the different callbacks that have been scheduled."""
     mutations: int = 0
     """Counts the changes to the DOM since the first reading."""
+    mutated_nodes: int = 0
     mutated_places: int = 0
+    """Nodes are at the same place if they and their ancestors have the same names, as the rows of a table do."""
     content_size: int = 0
     """The characters and elements that those changes added, less those that they removed."""
     page_size: int = 0
@@ -101,7 +104,7 @@ class PageActivity:
         return any(getattr(self, name) != getattr(earlier, name) for name in _COUNTERS)
 
 
-_COUNTERS = ("events", "messages", "kinds", "mutations", "mutated_places", "content_size", "page_size")
+_COUNTERS = ("events", "messages", "kinds", "mutations", "mutated_nodes", "mutated_places", "content_size", "page_size")
 _TIMES = ("timer_ms", "repeat_ms", "timeout_ms")
 _MERGES: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...] = (
     (any, ("has_animation_frame", "has_fast_timer", "has_repeating_timer", "has_terminated_worker")),

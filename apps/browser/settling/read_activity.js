@@ -11,7 +11,7 @@ async (queryEvent, answerEvent, query, afterFrame) => {
   const getPlace = node =>
     node ? `${getPlace(node.parentElement)} ${node.nodeName}${node.getAttribute?.("id")?.replace(/\d/g, "") ?? ""}` : "";
   const getSize = node => (node.textContent?.length ?? 0) + (node.nodeType === Node.ELEMENT_NODE);
-  const dom = globalThis.domChanges ??= {count: 0, size: 0, places: new Set(), seen: new WeakMap()};
+  const dom = globalThis.domChanges ??= {count: 0, size: 0, nodes: 0, places: new Set(), seen: new WeakMap()};
   dom.record ??= records => {
     for (const {target, attributeName, addedNodes, removedNodes, oldValue, type} of records) {
       dom.count++;
@@ -19,6 +19,7 @@ async (queryEvent, answerEvent, query, afterFrame) => {
       for (const node of removedNodes) dom.size -= getSize(node);
       if (type === "characterData") dom.size += target.length - oldValue.length;
       if (!target.isConnected || dom.seen.get(target) === attributeName) continue;
+      dom.nodes += !dom.seen.has(target);
       dom.seen.set(target, attributeName);
       dom.places.add(`${getPlace(target)} ${attributeName}`);
     }
@@ -32,6 +33,7 @@ async (queryEvent, answerEvent, query, afterFrame) => {
   return {
     ...JSON.parse(answer),
     mutations: dom.count,
+    mutated_nodes: dom.nodes,
     mutated_places: dom.places.size,
     content_size: dom.size,
     page_size: root ? root.scrollWidth + root.scrollHeight : 0,

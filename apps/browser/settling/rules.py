@@ -82,7 +82,7 @@ class SettlingRules:
         self._waits_for_animations = waits_for_animations
         self._may_skip_time = may_skip_time
         self._previous: Reading | None = None
-        self._was_animating = False
+        self._was_animating = self._is_resuming = False
         self._now = self._content_at = self._animation_at = self._skipped_s = 0.0
         self._grew_at = deque([-math.inf], maxlen=_GROWTH_READINGS)
         self._largest_size = 0
@@ -100,6 +100,10 @@ class SettlingRules:
             return ONE_MORE_FRAME
         return self._wait_for_growth(reading) or SETTLED
 
+    def resume(self) -> None:
+        """Begin another wait. The capture may have scrolled meanwhile, and so started animations of other elements."""
+        self._is_resuming = True
+
     def decide_on_placeholder(self, placeholder: str) -> Verdict:
         """Wait longer for a page that has otherwise settled, and says that it is still loading."""
         return Verdict(self._now < self._content_at + PLACEHOLDER_S, (f"the content of a page that {placeholder}",))
@@ -114,9 +118,10 @@ class SettlingRules:
         is_new = has_new_data or has_new_change or was_waiting or page.kinds > earlier.kinds
         self.new_content_count += is_new
         is_animating = page.is_animating or reading.differs_from(previous)
-        if is_new or (is_animating and not self._was_animating):
+        has_moved_others = self._is_resuming and page.mutated_nodes > earlier.mutated_nodes
+        if is_new or has_moved_others or (is_animating and not self._was_animating):
             self._animation_at, self._skipped_s = self._now, 0
-        self._was_animating = is_animating
+        self._was_animating, self._is_resuming = is_animating, False
         if page.content_size > self._largest_size:
             self._largest_size = page.content_size
             self._grew_at.append(self._now)

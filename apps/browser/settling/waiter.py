@@ -83,6 +83,7 @@ class SettleWaiter:
         if self._has_given_up:
             return False
         self._follow_document()
+        self._rules.resume()
         count, verdict, began = self._rules.new_content_count, ONE_MORE_FRAME, time.monotonic()
         try:
             while True:
@@ -135,7 +136,8 @@ class SettleWaiter:
         frames = [frame for frame in self._page.frames[1:] if frame.url and frame not in self._ignored_frames]
         targets = self._context.targets.values()
         workers = [target for target in targets if target.type == "worker" and target.page is self._page]
-        sources = [source for source in (*frames, *workers) if source not in self._ignored]
+        sources: list[Frame | Target] = [*frames, *workers]
+        sources = [source for source in sources if source not in self._ignored]
         self._calls = {
             source: self._calls.get(source) or asyncio.create_task(_read_unless_gone(source, query))
             for source in sources

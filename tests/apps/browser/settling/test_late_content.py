@@ -5,9 +5,10 @@ import io
 import pytest
 from PIL import Image
 
+from apps.browser.capture import screenshot
 from apps.egress.route_rules import RouteRules
 from tests.apps.browser.settling.support import after, app, shown
-from tests.apps.browser.support import GREEN, RED, click, output, pdf, picture, result, script_reply
+from tests.apps.browser.support import GREEN, RED, click, output, pdf, picture, result, script_reply, warned
 from tests.support.servers.sites import Reply
 
 FETCH = "get('/api').then(show)"
@@ -150,6 +151,35 @@ async def test_an_extract_step_on_a_new_page_waits_too(job, site):
 async def test_the_size_is_read_once_the_page_has_settled(job, options):
     page = app("get('/api').then(text => { show(text); a.style.height = '1500px' })")
     assert picture(await job(page, output={"type": "screenshot", **options})).size == (1280, 1500)
+
+
+@pytest.mark.parametrize("options", [{"full_page": True}, {"selector": "#a"}])
+@pytest.mark.parametrize("times, height, warnings", [(1, 1100, 0), (9, 1200, 1)])
+async def test_what_grows_while_it_is_captured_is_captured_again(job, monkeypatch, options, times, height, warnings):
+    capture, growths = screenshot._capture, iter(range(times))
+
+    async def capture_and_grow(tab, parameters):
+        data = await capture(tab, parameters)
+        if next(growths, None) is not None:
+            await tab.call("() => a.style.height = `${a.offsetHeight + 100}px`")
+        return data
+
+    monkeypatch.setattr(screenshot, "_capture", capture_and_grow)
+    outcome = await job(app("a.style.height = '1000px'"), output={"type": "screenshot", **options})
+    assert (picture(outcome).height, len(warned(outcome, "not_settled"))) == (height, warnings)
+
+
+async def test_an_animation_that_scrolling_starts_is_waited_for_beside_an_endless_one(job):
+    page = """<body style=margin:0><div style=height:1500px></div><div style=height:200px></div><script>
+    const started = new Map();
+    for (const div of document.querySelectorAll("div"))
+      new IntersectionObserver(([seen]) => seen.isIntersecting && !started.has(div) && started.set(div, Date.now()))
+        .observe(div);
+    (function draw() {
+      for (const [div, at] of started) div.style.background = `rgb(0 ${Math.min(128, (Date.now() - at) / 10)} 0)`;
+      requestAnimationFrame(draw);
+    })()</script>"""
+    assert picture(await job(page, output={"type": "screenshot", "full_page": True})).getpixel((9, 1600)) == GREEN
 
 
 async def test_a_redirect_on_a_short_timer_is_followed(job, site):

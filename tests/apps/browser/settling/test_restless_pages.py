@@ -2,6 +2,7 @@
 
 import pytest
 
+from apps.browser.page import tab
 from apps.browser.settling import rules, waiter
 from tests.apps.browser.settling.support import after, app, shown
 from tests.apps.browser.support import GREEN, cause, evaluate, never, output, picture, script_reply, warned
@@ -102,3 +103,10 @@ async def test_an_unsettled_page_may_fail_the_job(job, site, monkeypatch):
 async def test_steps_that_capture_nothing_do_not_wait(job, site):
     site.add("/held", never)
     assert (await job(app("get('/held')"), steps=[evaluate("1")])).warnings == []
+
+
+@pytest.mark.parametrize("script", ["", "onclick = () => 0; setTimeout(() => location = '/logout', 60000)"])
+async def test_a_finished_page_is_captured_without_any_wait(job, monkeypatch, script):
+    monkeypatch.setattr(waiter.SettleWaiter, "wait", lambda *_: pytest.fail("It waited."))
+    monkeypatch.setattr(tab, "REDIRECT_WAIT_MS", 3_600_000)
+    assert picture(await job(app(f"show('Data'); {script}"), output="screenshot")).getpixel((99, 99)) == GREEN
