@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.corpus import captures, comparison, servers
+from benchmarks.corpus import captures, servers
 from benchmarks.corpus.captures import Loadline, Playwright, Target, Tool
 from benchmarks.corpus.references import References
 from benchmarks.corpus.results import Results
@@ -72,9 +72,7 @@ def run(
             with _all_cores_busy():
                 _run_rounds(_BUSY, tools[_IDLE], targets, results, range(loadline_rounds), 2 * _CORES)
 
-    summary = results.summarise()
-    if len(distinct_tools) > 1:
-        summary["png_references_that_differ"] = _list_differing_references(references, targets)
+    summary = results.summarise() | references.cross_check(list(distinct_tools), targets)
     return summary | {"references": folder / "references", "mismatches": mismatches if mismatches.exists() else None}
 
 
@@ -108,18 +106,6 @@ def _all_cores_busy() -> Iterator[None]:
         for _ in range(_CORES):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", _SPIN])).kill)
         yield
-
-
-def _list_differing_references(references: References, targets: Sequence[Target]) -> list[str]:
-    """Return the pages whose screenshot references differ between the tools, so that one of the two may be wrong."""
-    return [
-        target.page
-        for target in targets
-        if target.format == "png"
-        and comparison.describe_difference(
-            references.read_image(Loadline.name, target), references.read_image(Playwright.name, target)
-        )
-    ]
 
 
 def _log(message: str) -> None:

@@ -12,6 +12,7 @@ _CHANNEL_TOLERANCE = 24
 _MAX_DIFFERENT_PIXELS = 8
 _PDF_DPI = 120
 _SHEET_GAP = 8
+_MAIN_COLOUR_SHARE = 0.01
 
 
 def to_image(capture: bytes) -> Image.Image:
@@ -37,3 +38,20 @@ def describe_difference(capture: Image.Image, reference: Image.Image) -> str | N
         return None
     left, top, right, bottom = different.getbbox()
     return f"{count} pixels differ between ({left}, {top}) and ({right}, {bottom})"
+
+
+def lacks_main_colour(pdf: Image.Image, screenshot: Image.Image) -> bool:
+    """Return true if a colour that fills 1% of the screenshot is all but absent from the rasterised PDF.
+
+    The two have different layouts, so they cannot be compared by pixel. This still finds a chart or a map left blank.
+    """
+    pdf_colours, area = pdf.getcolors(pdf.width * pdf.height), screenshot.width * screenshot.height
+    return any(
+        sum(pdf_count for pdf_count, pdf_colour in pdf_colours if _is_similar(colour, pdf_colour)) < count / 10
+        for count, colour in screenshot.getcolors(area)
+        if count >= _MAIN_COLOUR_SHARE * area
+    )
+
+
+def _is_similar(colour: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return all(abs(a - b) <= _CHANNEL_TOLERANCE for a, b in zip(colour, other, strict=True))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -29,6 +30,24 @@ class References:
             comparison.to_image(capture.content).save(path)
         if errors:
             raise RuntimeError("\n".join(errors))
+
+    def cross_check(self, tools: Sequence[str], targets: Sequence[Target]) -> dict[str, list[str]]:
+        """List the pages whose references disagree with each other, so that one of them is probably wrong."""
+        screenshots, lists = [target for target in targets if target.format == "png"], {}
+        if len(tools) > 1:
+            lists["png_references_that_differ"] = [
+                png.page
+                for png in screenshots
+                if comparison.describe_difference(*(self.read_image(tool, png) for tool in tools))
+            ]
+        if pairs := [(png, pdf) for png in screenshots if (pdf := replace(png, format="pdf")) in targets]:
+            for tool in tools:
+                lists[f"{tool}_pdf_references_lacking_a_colour"] = [
+                    png.page
+                    for png, pdf in pairs
+                    if comparison.lacks_main_colour(self.read_image(tool, pdf), self.read_image(tool, png))
+                ]
+        return lists
 
     def get_path(self, tool: str, target: Target) -> Path:
         return self._folder / tool / f"{target.name}.png"

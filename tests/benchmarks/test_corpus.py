@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from PIL import Image, ImageDraw
@@ -86,6 +87,24 @@ def test_a_kept_reference_is_not_taken_again(tmp_path):
     for _ in range(2):
         References(tmp_path).capture_missing(tool, [TARGET], wait_s=8)
     assert tool.captured == [TARGET]
+
+
+def test_references_that_disagree_are_listed(tmp_path):
+    references, pdf = References(tmp_path), replace(TARGET, format="pdf")
+    colours = {
+        ("loadline", TARGET): "#008000",
+        ("loadline", pdf): "#018101",
+        ("playwright", TARGET): "blue",
+        ("playwright", pdf): "white",
+    }
+    for (tool, target), colour in colours.items():
+        (tmp_path / tool).mkdir(exist_ok=True)
+        Image.new("RGB", (20, 20), colour).save(references.get_path(tool, target))
+    assert references.cross_check(["loadline", "playwright"], [TARGET, pdf]) == {
+        "png_references_that_differ": ["chart"],
+        "loadline_pdf_references_lacking_a_colour": [],
+        "playwright_pdf_references_lacking_a_colour": ["chart"],
+    }
 
 
 def test_the_pages_load_only_pinned_libraries_from_their_own_server():
