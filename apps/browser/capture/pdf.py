@@ -63,7 +63,8 @@ async def print_page(
             return await _print(tab, chosen.model_copy(update=changed), paper, redacted)
 
     if loaded.has_fixed:
-        data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, print_again)
+        paper_height = _read_paper_size(data)[1] / to_inches(chosen.scale or 1)
+        data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, paper_height, print_again)
     if blank := await pdf_iframes.find_unprintable(tab):
         data = await pdf_iframes.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
     await print_layout.end(tab)

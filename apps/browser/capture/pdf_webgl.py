@@ -71,11 +71,18 @@ _REPLACE_WHILE_PRINTING = f"""async (index, png) => {{
   const canvas = overrides.canvases[index], listeners = new AbortController();
   const picture = await createImageBitmap(new Blob([Uint8Array.from(atob(png), byte => byte.charCodeAt(0))]));
   let copy;
+  const paint = () => {{
+    copy?.getContext("2d").reset();
+    copy?.getContext("2d").drawImage(picture, 0, 0, copy.width, copy.height);
+  }};
+  // The page's own listeners run first as the paper is laid out, and may clear the copy by resizing it.
+  const query = matchMedia(`(width: ${{innerWidth}}px)`);
+  query.addEventListener("change", paint, {{signal: listeners.signal}});
   addEventListener("beforeprint", () => {{
     const isRedrawn = canvas.width && canvas.height && readPixels(canvas).some((value, at) => value && at % 4 < 3);
     if (isRedrawn || !canvas.isConnected) return;
     copy = canvas.cloneNode();
-    copy.getContext("2d").drawImage(picture, 0, 0, copy.width, copy.height);
+    paint();
     canvas.replaceWith(copy);
   }}, {{signal: listeners.signal}});
   addEventListener("afterprint", () => copy?.replaceWith(canvas), {{signal: listeners.signal, capture: true}});

@@ -30,7 +30,7 @@ _HELPERS = r"""
     if (top < height * 0.25 && bottom <= height * 0.5) return "top";
     return top >= height * 0.4 && bottom > height * 0.8 ? "bottom" : null;
   };
-  const survey = () => {
+  const survey = (runningHeaders = new Set()) => {
     const fixed = [], texts = [];
     const walk = element => {
       const style = getComputedStyle(element);
@@ -44,18 +44,20 @@ _HELPERS = r"""
       }
     };
     walk(html);
-    const bars = fixed.flatMap(root => {
-      const opaque = findOpaque(root), edge = getEdge(root.getBoundingClientRect());
+    const parts = fixed.flatMap(root => {
+      const opaque = runningHeaders.has(root) ? [root] : findOpaque(root);
+      const edge = getEdge(root.getBoundingClientRect());
       const boxes = parts => parts.map(part => part.getBoundingClientRect());
       if (edge) return [{element: root, edge, boxes: boxes(opaque)}];
       return opaque.map(part => ({element: part, edge: getEdge(part.getBoundingClientRect()), boxes: boxes([part])}));
-    }).filter(bar => bar.edge);
+    });
+    const bars = parts.filter(part => part.edge), panels = parts.filter(part => !part.edge);
     const range = new Range();
-    const lines = !bars.length ? [] : texts.flatMap(text => {
+    const lines = !parts.length ? [] : texts.flatMap(text => {
       range.selectNode(text);
       return [...range.getClientRects()].map(box => ({box, parent: text.parentElement}));
     });
-    return {bars, lines};
+    return {fixed, bars, panels, lines};
   };
   const overlaps = (bar, line, shift) => Math.min(bar.right, line.right) - Math.max(bar.left, line.left) > 2
     && Math.min(bar.bottom + shift, line.bottom) - Math.max(bar.top + shift, line.top) > 2;
@@ -99,21 +101,46 @@ _ARRANGE_FULL_PAGE = f"""() => {{
 _WATCH_PRINTING = f"""() => {{
   {ELEMENTS}{OVERRIDES}{_HELPERS}
   releaseStickyFooters();
+  const isSolidAndInFront = ({{element, boxes: [box]}}) =>
+    (element.localName === "iframe" || alpha(getComputedStyle(element).backgroundColor) > 0.9)
+    && element.contains(element.getRootNode().elementFromPoint(box.x + box.width / 2, box.y + box.height / 2))
+    && (box.width < innerWidth || box.height < innerHeight);  // or it may be the page's background
+  const dialogs = new Set(survey().panels.filter(isSolidAndInFront).map(({{element}}) => element));
+  const runningHeaders = new Set();
   const measure = () => {{
-    const {{bars, lines}} = survey(), height = page.clientHeight;
-    const covering = bars.filter(({{boxes}}) => boxes.some(bar => lines.some(({{box}}) =>
-      overlaps(bar, box, Math.floor((box.top + box.height / 2) / height) * height))));
+    const {{fixed, bars, panels, lines}} = survey(runningHeaders), height = page.clientHeight;
+    // Chromium prints what is fixed above or below the page area on the neighbouring sheet, and never in the margin.
+    const outside = fixed.flatMap(element => {{
+      const {{offsetTop: top, offsetHeight: size}} = element, middle = top + size / 2;
+      const isShown = size && size < height / 2 && element.checkVisibility({{visibilityProperty: true}});
+      if (!isShown || middle >= 0 && middle <= height) return [];
+      return [{{element, edge: middle < 0 ? "top" : "bottom", distance: middle < 0 ? -top : top + size - height}}];
+    }});
+    const coversText = ({{boxes}}) => boxes.some(bar => lines.some(({{box}}) =>
+      overlaps(bar, box, Math.floor((box.top + box.height / 2) / height) * height)));
+    const covering = bars.filter(coversText);
+    const isUnderDialog = panels.some(panel => dialogs.has(panel.element) && coversText(panel));
     const [top, bottom] = ["top", "bottom"].map(edge => getRoom(covering.filter(bar => bar.edge === edge)));
     const firstLine = lines.reduce((first, {{box}}) => box.top < 0 ? first : Math.min(first, box.top), Infinity);
-    return {{covering, top, bottom, height, hasRoomOnFirstSheet: firstLine >= top}};
+    return {{outside, covering, isUnderDialog, top, bottom, height, hasRoomOnFirstSheet: firstLine >= top}};
   }};
   const query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
-  let printed, hasMadeRoom = false;
+  let printed, hasMadeRoom = false, hasMoved = false;
   query.onchange = ({{matches}}) => {{ if (!matches) printed = measure(); }};
   overrides.undo.push(() => query.onchange = null);
-  overrides.uncoverText = () => {{
-    const {{covering, top, bottom, height, hasRoomOnFirstSheet}} = printed ?? measure();
-    if (!covering.length) return null;
+  overrides.uncoverText = paperHeight => {{
+    const {{outside, covering, isUnderDialog, top, bottom, height, hasRoomOnFirstSheet}} = printed ?? measure();
+    if (outside.length && !hasMoved) {{
+      hasMoved = true;
+      for (const {{element, edge, distance}} of outside) {{
+        const isInMargin = distance <= paperHeight - height + 2;  // otherwise the page keeps it out of sight
+        const atEdge = {{top: "auto", bottom: "auto", [edge]: "0", "margin-block": "0"}};
+        override(element, isInMargin ? atEdge : {{opacity: "0"}});
+        if (isInMargin) runningHeaders.add(element);
+      }}
+      return "moved";
+    }}
+    if (!covering.length) return isUnderDialog ? "covered" : null;
     if (hasMadeRoom || top + bottom > height * 0.6) {{
       for (const {{element}} of covering) override(element, {{opacity: "0"}});
       return "removed";
@@ -143,12 +170,19 @@ async def watch_printing(overrides: StyleOverrides) -> None:
     await overrides.call(_WATCH_PRINTING)
 
 
-async def uncover_printed_text(overrides: StyleOverrides, pdf: bytes, reprint: Callable[[], Awaitable[bytes]]) -> bytes:
+async def uncover_printed_text(
+    overrides: StyleOverrides, pdf: bytes, paper_height: float, reprint: Callable[[], Awaitable[bytes]]
+) -> bytes:
     """Return `pdf` if no bar covered text in it. Otherwise print again with room for the bars on every sheet.
 
-    Where that is not enough, as when the text is positioned absolutely, print without them.
+    Where that is not enough, as when the text is positioned absolutely, print without them. `paper_height` is in the
+    page's pixels.
     """
-    while change := await overrides.call("() => overrides.uncoverText()"):
+    while change := await overrides.call("height => overrides.uncoverText(height)", paper_height):
+        if change == "covered":
+            message = "A fixed dialog or panel covers text on the paper. `hide` can leave it out."
+            overrides.tab.monitor.warn("content_clipped", message)
+            break
         pdf = await reprint()
         if change == "removed":
             overrides.tab.monitor.warn("content_clipped", "A fixed bar was left out, since it would cover text.")

@@ -26,6 +26,10 @@ PAGES = {
         then="""onresize = () => (canvas.width = 200, requestAnimationFrame(draw));
         new ResizeObserver(onresize).observe(document.body)"""
     ),
+    "on a media query": build_page(
+        then="""matchMedia("(max-width: 900px)").onchange = () => {
+          document.querySelector("canvas").width = 200; requestAnimationFrame(draw) }"""
+    ),
     "far down": build_page("<div style=height:2400px></div>" + CANVAS),
     "taller than the viewport": build_page(CANVAS.replace("100", "900")),
     "shadow root": build_page(

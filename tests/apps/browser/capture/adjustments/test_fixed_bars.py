@@ -3,7 +3,7 @@
 import pytest
 
 from tests.apps.browser.capture.pictures import FULL_PAGE, area, render
-from tests.apps.browser.support import BLUE, GREEN, pdf
+from tests.apps.browser.support import BLUE, GREEN, pdf, warned
 
 # Each paragraph has a green block beside its text, so that what is covered can be counted.
 PARAGRAPH = "<p style='margin:0;height:30px;break-inside:avoid'>Text<i></i></p>"
@@ -77,3 +77,18 @@ async def test_a_bar_that_no_room_can_be_made_for_is_left_out_with_a_warning(job
     page = f"{STYLE}<main style=position:absolute;top:0;width:100%>{PARAGRAPH * 90}</main>{BARS['top']}"
     outcome = await job(page, output="pdf")
     assert (count_blocks(render(outcome)), [warning.code for warning in outcome.warnings]) == (90, ["content_clipped"])
+
+
+async def test_a_dialog_that_covers_printed_text_is_a_warning(job):
+    page = TEXT + "<aside style='position:fixed;inset:30% 50% 30% 0;background:white'>Accept?</aside>"
+    assert "`hide`" in warned(await job(page, output="pdf"), "content_clipped")[0]
+    assert (await job(page, output="pdf", hide=["aside"])).warnings == []
+
+
+@pytest.mark.parametrize(("margin", "repeats"), [("160px", True), ("0", False)])
+async def test_a_bar_outside_the_page_area_covers_nothing_and_repeats_if_it_is_in_the_margin(job, margin, repeats):
+    page = f"{TEXT}<style>@page{{margin:{margin} 0}}</style>{BAR('top:-150px')}{BAR('bottom:-150px')}"
+    outcome = await job(page, output="pdf")
+    sheets = render(outcome)
+    assert (count_blocks(sheets), outcome.warnings) == (90, [])
+    assert {round(area(BLUE, sheet) / sheet.width / 140) for sheet in sheets} == {2 if repeats else 0}
