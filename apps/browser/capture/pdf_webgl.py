@@ -72,8 +72,8 @@ _REPLACE_WHILE_PRINTING = f"""async (index, png) => {{
   const picture = await createImageBitmap(new Blob([Uint8Array.from(atob(png), byte => byte.charCodeAt(0))]));
   let copy;
   const paint = () => {{
-    copy?.getContext("2d").reset();
-    copy?.getContext("2d").drawImage(picture, 0, 0, copy.width, copy.height);
+    const isEmpty = copy?.width && copy.height && !readPixels(copy).some(Boolean);
+    if (isEmpty) copy.getContext("2d").drawImage(picture, 0, 0, copy.width, copy.height);
   }};
   // The page's own listeners run first as the paper is laid out, and may clear the copy by resizing it.
   const query = matchMedia(`(width: ${{innerWidth}}px)`);

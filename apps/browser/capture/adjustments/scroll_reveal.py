@@ -52,7 +52,8 @@ _FIND_CANDIDATES = """
           || !box.width || !box.height || box.right <= 0 || box.left >= innerWidth;
         const isInView = box.bottom > 0 && box.top < innerHeight;
         if ((isOut || !isInView) && (isAbsent || !isSlide(element, box))) candidates.push({
-          element, isChanged: changed.has(element), before: read(element), kind: getKind(element),
+          element, isInView, isChanged: changed.has(element), before: read(element),
+          kind: `${getKind(parent)} > ${getKind(element)}`,
           y: scrollY + box.top + Math.min(box.height, innerHeight) / 2,
         });
       }
@@ -66,14 +67,16 @@ _FIND_CANDIDATES = """
 """
 _REVEAL = f"""async maxMs => {{
   {OVERRIDES}{_FIND_CANDIDATES}
-  const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500, MAX_FAILED_STOPS = 3;
+  const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500;
+  const MAX_FAILED_STOPS = 4, MAX_FAILURES_OF_KIND = 2;
   overrides.stopWatching?.();
   const candidates = findCandidates(overrides.changedByScrolling ?? new Set());
   const [left, top, deadline] = [scrollX, scrollY, performance.now() + maxMs];
   const nextFrame = () => new Promise(done => requestAnimationFrame(() => setTimeout(done)));
-  const reacts = new Map();
+  const reactingKinds = new Set(), failures = new Map();
   let failedStops = 0, hasScrolled = false;
-  const isExpected = ({{isChanged, kind}}) => isChanged || (reacts.get(kind) ?? failedStops < MAX_FAILED_STOPS);
+  const isExpected = ({{isChanged, kind}}) => isChanged || reactingKinds.has(kind)
+    || failedStops < MAX_FAILED_STOPS && (failures.get(kind) ?? 0) < MAX_FAILURES_OF_KIND;
   const isShown = ({{element, before, now}}) => now && getOpacity(now) > 0 && getOpacity(now) >= getOpacity(before)
     && JSON.stringify(now) !== JSON.stringify(before) && getComputedStyle(element).position !== "fixed";
   const isFinal = candidate => isShown(candidate) && candidate.now.opacity === "1"
@@ -113,16 +116,19 @@ _REVEAL = f"""async maxMs => {{
     update(inView);
     const shown = new Set([...group.filter(isShown), ...inView.filter(isFinal)]);
     failedStops = shown.size ? 0 : failedStops + 1;
-    for (const candidate of new Set([...group, ...shown])) {{
-      candidate.isDone = true;
-      reacts.set(candidate.kind, reacts.get(candidate.kind) || shown.has(candidate));
-    }}
+    for (const candidate of [...group, ...shown]) candidate.isDone = true;
+    for (const {{kind}} of shown) reactingKinds.add(kind);
+    for (const kind of new Set(group.filter(one => !shown.has(one) && !one.isInView).map(({{kind}}) => kind)))
+      failures.set(kind, (failures.get(kind) ?? 0) + 1);
     for (const {{element, before, now}} of shown)
       override(element, Object.fromEntries(Object.entries(now).filter(([name, value]) => value !== before[name])));
   }}
-  if (hasScrolled) scrollTo({{left, top, behavior: "instant"}}), await nextFrame();
+  if (hasScrolled) {{
+    scrollTo({{left, top, behavior: "instant"}});
+    await nextFrame().then(nextFrame);  // observers are notified in a task after the first frame
+  }}
   const missed = candidates.slice(index).filter(({{isDone, isChanged, kind, before}}) =>
-    !isDone && (isChanged || reacts.get(kind)) && getOpacity(before) < 0.5);
+    !isDone && (isChanged || reactingKinds.has(kind)) && getOpacity(before) < 0.5);
   return {{hasScrolled, missed: missed.length}};
 }}"""
 
