@@ -131,7 +131,7 @@ class LoadGenerator:
             wanted = concurrency + backlog
             if harness.now < full_at:
                 wanted = 1 + int((concurrency - 1) * (harness.now - began) / ramp_s)
-            runs += self._submit(trial, wanted - len(harness.unfinished_runs), len(runs), stop_every, job_s)
+            runs += self._submit(trial, wanted - len(harness.unfinished_runs), runs, stop_every, job_s)
             harness.tick()
             self._cancel_due(job_s)
             # Jobs from the ramp ran under a lighter load, so wait until they have finished.
@@ -150,13 +150,16 @@ class LoadGenerator:
         step.cuts = self._summarise_stopped_jobs(runs) if stop_every else None
         return self._record_miss(step, objectives)
 
-    def _submit(self, trial: TrialWorkload, count: int, sent: int, stop_every: int, job_s: float) -> list[TrialRun]:
-        """Submit `count` more jobs after the first `sent`. Every `stop_every`th is to be cancelled or timed out."""
+    def _submit(
+        self, trial: TrialWorkload, count: int, earlier: Sequence[TrialRun], stop_every: int, job_s: float
+    ) -> list[TrialRun]:
+        """Submit `count` more jobs after the `earlier` ones. Every `stop_every`th is to be cancelled or timed out."""
+        sent = len(earlier)
         numbers = [number for number in range(sent + 1, sent + 1 + count) if stop_every and number % stop_every == 0]
         now, runs = self._harness.now, []
         for number in numbers:
             reason = _STOP_REASONS[number // stop_every % 2]
-            timeout_s = job_s / 2 if reason == "timeout" else None
+            timeout_s = choose_forced_timeout_s(job_s, earlier) if reason == "timeout" else None
             runs += self._harness.submit_jobs(trial, [now], stop_reason=reason, timeout_s=timeout_s)
         return runs + self._harness.submit_jobs(trial, [now] * (count - len(numbers)))
 
@@ -240,6 +243,15 @@ def _add_arrival_figures(stream: ArrivalStream, runs: Sequence[TrialRun], step: 
         last_finish = max(run.finished or 0 for run in started)
         span_s = last_finish - runs[0].due - statistics.fmean(run.held_s for run in started)
         step.jobs_per_s = round(step.completed / max(span_s, len(runs) / stream.rate), 3)
+
+
+def choose_forced_timeout_s(job_s: float, earlier: Sequence[TrialRun]) -> float:
+    """Return the timeout for a job that is meant to time out.
+
+    The wait for a page to settle ends before the timeout, so such a job may succeed. The next one then gets less time.
+    """
+    escaped = sum(run.stop_reason == "timeout" and run.state == "succeeded" for run in earlier)
+    return job_s / 2 / 4.0 ** min(escaped, 3)
 
 
 def _select_stopped(runs: Sequence[TrialRun]) -> list[TrialRun]:

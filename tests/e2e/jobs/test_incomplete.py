@@ -19,7 +19,7 @@ PAGE = "<h1>Loading</h1><script>fetch('/feed').then(() => document.body.textCont
 def test_an_unsettled_capture_says_so_wherever_its_result_goes(site):
     site.add("/feed", lambda visit: site.closing.wait() and None)
     hook = site.add("/hook", Reply(status=204))
-    job = {"url": site.add("/page", PAGE), "timeout_s": 8}
+    job = {"url": site.add("/page", PAGE), "timeout_s": 12}
     with System(env={"LOADLINE_ADMIN_PASSWORD": PASSWORD}) as system:
         system.cli("allow", site.address)
 

@@ -1,11 +1,15 @@
 """How trial jobs with the warning `not_settled` are counted and reported."""
 
+from uuid import uuid4
+
 import pytest
 
 from apps.capacity.evidence import Miss, Objectives
 from apps.capacity.loadtest import step_statistics
 from apps.capacity.loadtest.harness import TrialHarness
+from apps.capacity.loadtest.load_generator import choose_forced_timeout_s
 from apps.capacity.loadtest.solo_run import run_alone
+from apps.capacity.loadtest.step_statistics import TrialRun
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.models import Measurement
 from apps.core.failures import ErrorKind, Failure
@@ -67,6 +71,15 @@ def test_a_job_with_not_settled_in_fail_on_is_never_excused(host):
     scripted = ScriptedHost(host, [failed])
     solo = run_alone(scripted.harness, scripted, scripted.trial)
     assert (solo.last.succeeded, solo.last.error_code, scripted.harness.never_settling) == (False, "not_settled", set())
+
+
+def test_a_job_that_is_meant_to_time_out_gets_less_time_after_one_has_succeeded():
+    def ended(stop_reason, state):
+        return TrialRun(uuid4(), 0, stop_reason=stop_reason, state=state)
+
+    earlier = [ended("", "succeeded"), ended("cancelled", "succeeded"), ended("timeout", "failed")]
+    assert choose_forced_timeout_s(4, earlier) == 2
+    assert choose_forced_timeout_s(4, [*earlier, ended("timeout", "succeeded")]) == 0.5
 
 
 def test_the_report_says_why_they_count_as_failed(host):
