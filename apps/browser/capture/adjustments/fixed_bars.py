@@ -75,6 +75,10 @@ _HELPERS = r"""
 _ARRANGE_FULL_PAGE = f"""() => {{
   {ELEMENTS}{OVERRIDES}{_HELPERS}
   releaseStickyFooters();
+  // A page that grows during the capture is captured again, and then has another end.
+  const undo = overrides.undoFullPage ??= [];
+  undo.splice(0).forEach(step => step());
+  document.getAnimations().filter(back => back.transitionProperty === "translate").forEach(back => back.finish());
   const {{bars, lines}} = survey(), height = page.scrollHeight, toEnd = height - page.clientHeight - scrollY;
   const [headers, footers] = ["top", "bottom"].map(edge => bars.filter(bar => bar.edge === edge));
   const isInFront = ({{box, parent}}, bar) => parent && parent === parent.getRootNode().elementFromPoint(
@@ -86,14 +90,14 @@ _ARRANGE_FULL_PAGE = f"""() => {{
     boxes.some(bar => lines.some(line => overlaps(bar, line.box, toEnd)))));
   if (above) {{
     const margin = parseFloat(getComputedStyle(html).marginTop) + above;
-    override(html, {{"margin-top": `${{margin}}px`, "overflow-anchor": "none"}});
+    undo.push(override(html, {{"margin-top": `${{margin}}px`, "overflow-anchor": "none"}}));
   }}
   const end = page.scrollHeight + below, shift = end - page.clientHeight - scrollY;
   const spacer = {{content: '""', position: "absolute", top: `${{end - 1}}px`, width: "1px", height: "1px"}};
-  if (below) override(html, spacer, "::after");
+  if (below) undo.push(override(html, spacer, "::after"));
   for (const {{element}} of shift > 0 ? footers : []) {{
     const [x, y = "0px"] = getComputedStyle(element).translate.replace("none", "0px").split(" ");
-    override(element, {{translate: `${{x}} calc(${{y}} + ${{shift / element.currentCSSZoom}}px)`}});
+    undo.push(override(element, {{translate: `${{x}} calc(${{y}} + ${{shift / element.currentCSSZoom}}px)`}}));
   }}
 }}"""
 # Only a media query listener that fires during printing sees the page as it is laid out on the paper. There, a fixed

@@ -35,7 +35,9 @@ OVERRIDES = """
     }
     adopt(element.getRootNode());
     element.setAttribute(attribute, `${element.getAttribute(attribute) ?? ""} ${overrides.rules.get(key)}`);
-    overrides.undo.push(() => element.removeAttribute(attribute));
+    const undo = () => element.removeAttribute(attribute);
+    overrides.undo.push(undo);
+    return undo;
   };
 """
 """Script helpers. `override` styles one element, and `overrides.undo` has the functions that restore the page."""

@@ -92,3 +92,12 @@ async def test_a_bar_outside_the_page_area_covers_nothing_and_repeats_if_it_is_i
     sheets = render(outcome)
     assert (count_blocks(sheets), outcome.warnings) == (90, [])
     assert {round(area(BLUE, sheet) / sheet.width / 140) for sheet in sheets} == {2 if repeats else 0}
+
+
+async def test_a_bottom_bar_follows_the_end_of_a_page_that_grows_during_the_capture(job):
+    grow = f"""<script>new MutationObserver((_, observer) => {{
+      observer.disconnect();
+      onresize = () => (onresize = null, document.body.insertAdjacentHTML("beforeend", `{PARAGRAPH * 10}`));
+    }}).observe(document.querySelector("div"), {{attributes: true}})</script>"""
+    pictures = render(await job(TEXT + BAR("bottom:0;transition:3600s") + grow, output=FULL_PAGE))
+    assert (count_blocks(pictures), pictures[0].height) == (100, 3140)
