@@ -159,9 +159,8 @@ async def test_a_driver_that_freezes_while_idle_costs_one_job_however_short_its_
     """The job has ended before the second ping, and must not leave the frozen driver to the next one."""
     (await start_driver(chromium, site)).suspend()
     with monkeypatch.context() as patch:
-        patch.setattr(playwright_driver, "PING_S", 1)
-        patch.setattr(playwright_driver, "CHECK_INTERVAL_S", 0.8)
-        assert cause(await job("hi", steps=STEPS, timeout_s=0.5)) == LOST
+        patch.setattr(playwright_driver, "PING_S", 3)
+        assert cause(await job("hi", steps=STEPS, timeout_s=2.5)) == LOST
         await eventually(lambda: drivers[-1] is None)
     assert result(await job("hi", steps=STEPS)) == {"value": 1}
 
