@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from apps.browser.cdp.connection import CdpSession, Params
+from apps.browser.cdp.connection import CdpSession, Command, Params
 from apps.browser.failures import BrowserError
+
+PING: Command = ("Runtime.evaluate", {"expression": "0"})
+"""Its response comes from the thread that runs the target's scripts, after the events that this has sent so far."""
 
 
 class RemoteObject:

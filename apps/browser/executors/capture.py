@@ -7,6 +7,7 @@ from apps.browser import failures
 from apps.browser.capture import content, pdf, render_wait
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.screenshot import Screenshotter
+from apps.browser.cdp import javascript
 from apps.browser.executors.base import RunningJob
 from apps.browser.failures import BrowserError
 from apps.browser.page import conditions
@@ -135,7 +136,7 @@ class CaptureExecutor:
     async def _diagnose(self) -> str:
         try:
             async with asyncio.timeout(_DIAGNOSIS_S):
-                await self.tab.session.send("Runtime.evaluate", {"expression": "0"})
+                await self.tab.session.send(*javascript.PING)
                 return await self._describe_obstacle()
         except TimeoutError:
             return " The page does not respond: one of its scripts may be in an endless loop."

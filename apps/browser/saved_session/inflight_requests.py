@@ -5,6 +5,7 @@ import math
 import re
 import time
 
+from apps.browser.cdp import javascript
 from apps.browser.cdp.network import Request
 from apps.browser.failures import best_effort
 from apps.browser.page.interception import InterceptionRule, PausedRequest
@@ -58,7 +59,7 @@ class InflightRequests:
         async with best_effort(_HOLD_S):
             await self._interceptor.add(InterceptionRule([{"urlPattern": "*"}], self._hold))
             # A request can reach the site before its renderer reports it. This response follows any such report.
-            await self._context.send_to_targets(lambda _: [("Runtime.evaluate", {"expression": "0"})])
+            await self._context.send_to_targets(lambda _: [javascript.PING])
 
     def _hold(self, paused: PausedRequest) -> bool:
         """Leave a request paused, since a page whose request fails may log out."""
