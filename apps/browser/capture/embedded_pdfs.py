@@ -26,7 +26,7 @@ _FIND_PLUGINS = f"""() => {{
 
 async def warn_about_embedded_pdfs(tab: Tab, area: Box | None = None) -> None:
     """Warn about each visible PDF, or with `area` about those that lie in that part of the page."""
-    plugins = await in_frames(tab, lambda frame: frame.call(_FIND_PLUGINS), lambda frame: not _is_viewer(frame))
+    plugins = await in_frames(tab, lambda frame: frame.call(_FIND_PLUGINS), lambda frame: not frame.is_in_pdf_viewer)
     main_frame, *iframes = tab.page.frames
     urls = [
         pdf["url"] for pdf in plugins[main_frame] if not area or Box.enclosing(*pdf["box"]).intersect(area).has_area
@@ -40,13 +40,9 @@ async def warn_about_embedded_pdfs(tab: Tab, area: Box | None = None) -> None:
         tab.monitor.warn("resource_failed", message)
 
 
-def _is_viewer(frame: Frame) -> bool:
-    return frame.parent is not None and (frame.mime_type == "application/pdf" or _is_viewer(frame.parent))
-
-
 def _list_navigations_to_pdfs(tab: Tab, frame: Frame) -> list[str]:
-    if _is_viewer(frame):
-        return [] if frame.parent and _is_viewer(frame.parent) else [frame.url]
+    if frame.is_in_pdf_viewer:
+        return [] if frame.parent and frame.parent.is_in_pdf_viewer else [frame.url]
     if frame.url not in ("", "about:blank"):  # it still shows the document in which a download began
         return []
     downloads = [download for download in tab.context.downloads.values() if download.frame_id == frame.id]

@@ -65,12 +65,9 @@ class Screenshotter:
 
     async def take(self, options: ScreenshotOptions, element: Element | None = None) -> bytes:
         waiter = RenderWaiter(self._tab, options.animations)
-        # Most pages are complete at their load event, so capture at once, and again only if the page then changes.
         is_viewport = not (element or options.full_page or options.clip)
-        if is_viewport and await waiter.looks_rendered():
-            data = await self._capture_box(options, None)
-            if await waiter.looks_rendered():
-                return data
+        if is_viewport and not self._tab.page.main_frame.children and (data := await self._take_early(waiter, options)):
+            return data
         for _ in range(_RESIZE_TRIES):
             self._subject_size = None
             data = await self._capture_box(options, await self._prepare_box(waiter, options, element))
@@ -79,6 +76,16 @@ class Screenshotter:
         subject = "element" if element else "page"
         self._tab.monitor.warn("not_settled", f"The {subject} kept changing its size while it was captured.")
         return data
+
+    async def _take_early(self, waiter: RenderWaiter, options: ScreenshotOptions) -> bytes | None:
+        """Capture the viewport with no wait, since most pages are complete. Return None if this one was not."""
+        self._check_size(self._device.width, self._device.height, options)
+        async with mask_secrets(self._tab, self._builder):  # outside the checks, which would see it as a change
+            if not await waiter.looks_rendered():
+                return None
+            async with _transparent_background(self._tab) if options.omit_background else contextlib.nullcontext():
+                data = await self._capture_in_tiles(options, None)
+            return data if await waiter.looks_rendered() else None
 
     async def _has_subject_resized(self, element: Element | None) -> bool:
         """Return true if the element or the full page no longer has the size that it was captured at."""

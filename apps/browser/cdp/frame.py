@@ -29,6 +29,11 @@ class Frame:
     def is_out_of_process(self) -> bool:
         return self.parent is not None and self.session is not self.parent.session
 
+    @property
+    def is_in_pdf_viewer(self) -> bool:
+        """Return true for the frame of an embedded PDF in the full browser, and for the viewer's frames inside it."""
+        return self.parent is not None and (self.mime_type == "application/pdf" or self.parent.is_in_pdf_viewer)
+
     def walk(self) -> Iterator["Frame"]:
         """Yield this frame and all its descendants."""
         yield self

@@ -79,7 +79,7 @@ class DataRequests:
         self._open.clear()
 
     def _on_request(self, request: Request) -> None:
-        if request.page is self._page and request.resource_type in _DATA_TYPES:
+        if request.page is self._page and request.resource_type in _DATA_TYPES and not request.url.startswith("chrome"):
             self._open[request] = repeats = _Repeats(*(self._ended[key] for key in _get_keys(request)))
             self._has_repeated |= repeats.similar > 0
             self._events += 1

@@ -133,11 +133,11 @@ class SettleWaiter:
 
     async def _read_frames_and_workers(self, query: int) -> tuple[list[PageActivity], tuple[str, ...]]:
         """Return their latest states, and the names of those that are too busy to respond."""
-        frames = [frame for frame in self._page.frames[1:] if frame.url and frame not in self._ignored_frames]
+        frames = [frame for frame in self._page.frames[1:] if frame.url and not frame.is_in_pdf_viewer]
         targets = self._context.targets.values()
         workers = [target for target in targets if target.type == "worker" and target.page is self._page]
         sources: list[Frame | Target] = [*frames, *workers]
-        sources = [source for source in sources if source not in self._ignored]
+        sources = [source for source in sources if source not in self._ignored and source not in self._ignored_frames]
         self._calls = {
             source: self._calls.get(source) or asyncio.create_task(_read_unless_gone(source, query))
             for source in sources

@@ -47,13 +47,13 @@ async def test_webgl_canvases_in_frames_are_printed(job, site, other_site):
 async def test_each_visible_embedded_pdf_is_named_in_a_warning(job, site, documents):
     page = """<embed src=/embed.pdf><object data=/object type=application/pdf width=300 height=150></object>
     <iframe src=/iframe></iframe><iframe hidden src=/hidden.pdf></iframe>"""
-    outcome = await job(page, output=FULL_PAGE, wait_until="load")
+    outcome = await job(page, output=FULL_PAGE, fail_on=["not_settled"])
     assert list_embedded(outcome) == [site.url(path) for path in ("/embed.pdf", "/iframe", "/object")]
 
 
 @pytest.mark.parametrize(("capture", "top", "count"), [("screenshot", 0, 1), ("screenshot", 900, 0), ("pdf", 900, 1)])
 async def test_an_embedded_pdf_is_a_warning_only_if_it_is_in_the_capture(job, documents, capture, top, count):
-    outcome = await job(f"<embed style=margin-top:{top}px src=/embed.pdf>", output=capture, wait_until="load")
+    outcome = await job(f"<embed style=margin-top:{top}px src=/embed.pdf>", output=capture)
     assert len(list_embedded(outcome)) == count
 
 
