@@ -42,6 +42,8 @@ async def print_page(
     media = spec.work.media
     templates = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
     filled = {name: pdf_header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in templates.items()}
+    if tab.until == "settled":  # as on a screen first: some charts draw nothing if they start in the print style
+        await tab.settling.wait()
     # Set before printing, so that fonts and images that only the print style uses are waited for.
     await tab.page.set_media(media=media or "print")
     await print_layout.begin(tab)

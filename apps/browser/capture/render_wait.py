@@ -68,16 +68,6 @@ _FINISH_ANIMATIONS = f"""() => {{
 }}"""
 
 
-async def wait_for_content(tab: Tab) -> None:
-    """Wait until the DOM is complete. A script may insert content only when a CSS transition has ended."""
-    if tab.until == "settled":
-        await tab.settling.wait()
-        for _ in range(_MAX_RENDER_ROUNDS):
-            if not await tab.call(_FINISH_ANIMATIONS):
-                break
-            await tab.settling.wait(after_frame=True)
-
-
 class RenderWaiter:
     def __init__(self, tab: Tab, animations: str, only: Frame | None = None) -> None:
         """With `only`, wait for no other iframe than that one and its descendants."""
@@ -95,15 +85,27 @@ class RenderWaiter:
         tab, monitor = self._tab, self._tab.monitor
         if len(tab.page.frames) > 1 or monitor.has_unchecked_assets:
             return False
-        if self._first_reading and not self._settles:
-            await tab.wait_for_redirect()
-        state, reading = await asyncio.gather(tab.call(GET_RENDER_STATE), tab.settling.read())
-        self._first_reading = self._first_reading or reading
-        if state["rendering"] or (self._animations and state["animating"]) or reading.differs_from(self._first_reading):
-            return False
+        if self._first_reading:
+            if not self._settles:
+                await tab.wait_for_redirect()
+            if (reading := await tab.settling.read()).differs_from(self._first_reading):
+                return False
+        else:
+            state, reading = await asyncio.gather(tab.call(GET_RENDER_STATE), tab.settling.read())
+            self._first_reading = reading
+            if state["rendering"] or (self._animations and state["animating"]):
+                return False
         if monitor.activity != self._activity or monitor.get_rendered_requests(tab.page, tab.began):
             return False
         return not self._settles or await tab.settling.check(reading)
+
+    async def wait_for_content(self) -> None:
+        """Wait until the DOM is complete. A script may be waiting for an image to load or a transition to end."""
+        for number in range(_MAX_RENDER_ROUNDS if self._settles else 0):
+            await self._tab.settling.wait(after_frame=number > 0)
+            has_waited = time.monotonic() < self._began + _FOLLOW_S and await self._wait_for_requests()
+            if not (await self._tab.call(_FINISH_ANIMATIONS) or has_waited):
+                return
 
     async def wait_for_viewport(self) -> None:
         await self._wait(everywhere=False)

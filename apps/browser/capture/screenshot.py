@@ -66,8 +66,12 @@ class Screenshotter:
     async def take(self, options: ScreenshotOptions, element: Element | None = None) -> bytes:
         waiter = RenderWaiter(self._tab, options.animations)
         is_viewport = not (element or options.full_page or options.clip)
-        if is_viewport and not self._tab.page.main_frame.children and (data := await self._take_early(waiter, options)):
-            return data
+        if (
+            is_viewport
+            and not self._tab.page.main_frame.children
+            and (early := await self._take_early(waiter, options))
+        ):
+            return early
         for _ in range(_RESIZE_TRIES):
             self._subject_size = None
             data = await self._capture_box(options, await self._prepare_box(waiter, options, element))

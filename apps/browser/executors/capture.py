@@ -4,8 +4,9 @@ import asyncio
 from functools import partial
 
 from apps.browser import failures
-from apps.browser.capture import content, pdf, render_wait
+from apps.browser.capture import content, pdf
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.cdp import javascript
 from apps.browser.executors.base import RunningJob
@@ -120,12 +121,15 @@ class CaptureExecutor:
 
     async def _wait_for_content(self, is_output: bool = False) -> None:
         self._begin_capture("disabled", is_output)
-        await self.tab.retry_on_navigation(partial(render_wait.wait_for_content, self.tab))
+        await self.tab.retry_on_navigation(lambda: RenderWaiter(self.tab, "disabled").wait_for_content())
 
     def _begin_capture(self, animations: Animations, is_output: bool) -> None:
-        self.tab.settling.begin_capture(
-            CaptureOptions(self._deadline, animations == "disabled", may_skip_time=is_output)
-        )
+        options = CaptureOptions(self._deadline, animations == "disabled", is_output, self._has_just_waited())
+        self.tab.settling.begin_capture(options)
+
+    def _has_just_waited(self) -> bool:
+        """Return true if the last thing before this capture was a condition of the job's own."""
+        return bool(self._work.wait_for)
 
     def _build_adjuster(self) -> PageAdjuster:
         return PageAdjuster(self.tab, self._work.hide)

@@ -68,8 +68,16 @@ class StepsExecutor(AttachedExecutor):
 
     def _is_page_untouched(self) -> bool:
         """Return true if the page has just been opened. After a wait or an action, what to read may be short-lived."""
-        earlier = self._work.steps[: (self.step_number or 1) - 1]
-        return isinstance(earlier[-1], steps.Goto) if earlier else not self._work.wait_for
+        step = self._get_previous_step()
+        return isinstance(step, steps.Goto) if step else not self._work.wait_for
+
+    def _has_just_waited(self) -> bool:
+        step = self._get_previous_step()
+        return isinstance(step, steps.WaitFor | steps.Expect) if step else super()._has_just_waited()
+
+    def _get_previous_step(self) -> Step | None:
+        finished = self._work.steps[: self.step_number - 1] if self.step_number else self._work.steps
+        return finished[-1] if finished else None
 
     async def _wait_for_document(self, tab: Tab) -> None:
         await tab.wait_for_load()

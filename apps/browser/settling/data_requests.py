@@ -1,8 +1,11 @@
 """Tracks the requests that feed a page's scripts, and tells them from polling and from open streams."""
 
 import re
-from collections import Counter
+import secrets
+from collections import Counter, deque
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from apps.browser.cdp.connection import Params
 from apps.browser.cdp.context import BrowserContext
@@ -13,9 +16,12 @@ from apps.browser.cdp.target import Target
 from apps.browser.settling.page_activity import PageActivity
 
 _DATA_TYPES = ("fetch", "xhr", "script", "eventsource")
+_REPEATS_WITHOUT_TIMER = 3
+"""A request that no timer made is polling once it has been made this often. Before that, it may be a retry."""
 _MAX_REMEMBERED = 5000
 _TIMESTAMP_OR_RANDOM = re.compile(r"\d{10,}")
 _NUMBER = re.compile(r"\d+")
+_ID_IN_PATH = re.compile(r"/[\da-f-]*\d[\da-f-]*(?=/|$)")
 
 
 @dataclass(frozen=True)
@@ -32,17 +38,15 @@ class NetworkActivity:
     """Counts the ended requests that were the first of their kind, and the WebSockets that were the first to a URL."""
 
 
-@dataclass(frozen=True)
-class _Repeats:
+class _Repeats(NamedTuple):
     """How many requests like this one had ended when it began."""
 
     exact: int
+    """These may differ only in a timestamp."""
     similar: int
-    """These may differ in the numbers of their query or body, as a counter makes them."""
-
-    def is_polling(self, has_repeating_timer: bool) -> bool:
-        """With fewer repeats it may be a retry, or the next page of a list."""
-        return (self.exact >= 1 or self.similar >= 2) if has_repeating_timer else self.exact >= 3
+    """These may differ in the numbers of their query or body, as the pages of a list do."""
+    same_path: int
+    """These may differ in their query, their body and the ids in their path."""
 
 
 class DataRequests:
@@ -51,6 +55,8 @@ class DataRequests:
         self._open: dict[Request, _Repeats] = {}
         self._websockets: dict[str, str] = {}
         self._ended: Counter[int] = Counter()
+        self._new_responses: deque[tuple[str, _Repeats]] = deque(maxlen=100)
+        """The ended requests that were the first of their kind, until a reading tells whether a timer made them."""
         self._events = self._first_responses = 0
         self._has_repeated = False
         context.on("request", self._on_request)
@@ -61,19 +67,24 @@ class DataRequests:
         context.on("Network.webSocketClosed", lambda _, event: self._websockets.pop(event["requestId"], None))
 
     def read(self, scripts: PageActivity) -> NetworkActivity:
+        while self._new_responses:
+            is_polling = _is_polling(*self._new_responses.popleft(), scripts)
+            self._first_responses += not is_polling
+            self._has_repeated |= is_polling
         awaited, polling, streams = [], [], list(self._websockets.values())
         for request, repeats in self._open.items():
-            # Chromium reports no end for the script of a worker that was terminated before it started.
-            is_worker_script = request.resource_type == "script" and not request.loader_id
-            if _is_stream(request) or (is_worker_script and scripts.has_terminated_worker):
+            if _is_stream(request, scripts):
                 streams.append(request.url)
-            elif repeats.is_polling(scripts.has_repeating_timer):
+            elif _is_polling(request.url, repeats, scripts) or request.url in scripts.beacon_urls:
                 polling.append(request.url)
             else:
                 awaited.append(request.url)
         return NetworkActivity(
             tuple(awaited), tuple(polling), tuple(streams), self._has_repeated, self._events, self._first_responses
         )
+
+    def is_any_open(self, urls: Collection[str]) -> bool:
+        return any(request.url in urls for request in self._open)
 
     def forget_open(self) -> None:
         self._open.clear()
@@ -88,9 +99,10 @@ class DataRequests:
         if not (repeats := self._open.pop(request, None)):
             return
         self._events += 1
-        self._first_responses += not repeats.similar
+        if not repeats.similar:
+            self._new_responses.append((request.url, repeats))
         if len(self._ended) < _MAX_REMEMBERED and not 300 <= request.status < 304:
-            self._ended.update(set(_get_keys(request)))
+            self._ended.update(_get_keys(request))
 
     def _on_websocket(self, target: Target, event: Params) -> None:
         if target.page is self._page:
@@ -106,25 +118,31 @@ class DataRequests:
             self._has_repeated = False
 
 
-def _get_keys(request: Request) -> tuple[int, int]:
-    """Return the keys that the request shares with its exact repeats, and with similar requests."""
+def _get_keys(request: Request) -> list[int]:
+    """Return the keys that the request shares with others, in the order of the fields of `_Repeats`."""
     path, _, query = request.url.partition("?")
-    parameters = f"{query} {request.post_data}"
-    if request.post_data is None:  # its body is too large to be reported, so nothing shows that it is a repeat
-        return hash(request.id), hash(request.id)
-    return (
-        hash((request.method, _TIMESTAMP_OR_RANDOM.sub("", f"{path} {parameters}"))),
-        hash((request.method, _TIMESTAMP_OR_RANDOM.sub("", path), _NUMBER.sub("", parameters))),
+    # Nothing shows that a request is a repeat if its body is too large to be reported.
+    parameters = f"{query} {secrets.token_hex() if request.post_data is None else request.post_data}"
+    keys = (
+        _TIMESTAMP_OR_RANDOM.sub("", f"{path} {parameters}"),
+        f"{_TIMESTAMP_OR_RANDOM.sub('', path)} {_NUMBER.sub('', parameters)}",
+        _ID_IN_PATH.sub("", path),
     )
+    return [hash((index, request.method, key)) for index, key in enumerate(keys)]
 
 
-def _is_stream(request: Request) -> bool:
-    """Return true for a response that may stay open although nothing more is to come.
+def _is_polling(url: str, repeats: _Repeats, scripts: PageActivity) -> bool:
+    return repeats.exact >= _REPEATS_WITHOUT_TIMER or (repeats.same_path > 0 and url in scripts.polled_urls)
 
-    Chromium reads the body of a `no-store` fetch only when the page does, and the tracker sees the page doing that.
-    """
+
+def _is_stream(request: Request, scripts: PageActivity) -> bool:
+    """Return true for a request that may stay open although nothing more is to come."""
     headers = request.response_headers
+    if request.resource_type == "eventsource" or "event-stream" in headers.get("content-type", ""):
+        return True
+    # Chromium reports no end for the script of a worker that was terminated before it started.
+    if request.resource_type == "script":
+        return not request.loader_id and scripts.has_terminated_worker
+    # It reads the body of a `no-store` fetch only when the page does. The tracker waits for `json()` and the like.
     is_read_on_demand = request.resource_type == "fetch" and "no-store" in headers.get("cache-control", "")
-    return (
-        request.resource_type == "eventsource" or "event-stream" in headers.get("content-type", "") or is_read_on_demand
-    )
+    return is_read_on_demand and not scripts.has_read_stream

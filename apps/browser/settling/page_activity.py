@@ -30,21 +30,6 @@ def _read_script(name: str) -> str:
 
 TRACKER_SCRIPT = f"({_read_script('tracker.js')})(...{json.dumps([*_EVENT_NAMES, SHORT_TIMER_MS, FAST_TIMER_MS])})"
 _READ_ACTIVITY = _read_script("read_activity.js")
-_FIND_PLACEHOLDER = r"""() => {
-  const isShown = element => {
-    const box = element.getBoundingClientRect();
-    return box.width > 1 && box.bottom > 0 && box.top < innerHeight
-      && element.checkVisibility({visibilityProperty: true, opacityProperty: true});
-  };
-  const texts = document.createTreeWalker(document, NodeFilter.SHOW_TEXT);
-  for (let node; node = texts.nextNode(); ) {
-    const text = node.data.trim();
-    const saysLoading = text.length < 60
-      && /^((loading|connecting|please wait)[.!…]*|(please wait|[a-z]+ing)( \S+){0,2} ?(\.\.\.|…))$/i.test(text);
-    if (saysLoading && isShown(node.parentElement)) return `shows "${text}"`;
-  }
-  return [...document.querySelectorAll("[aria-busy=true]")].some(isShown) ? "has an element with aria-busy" : "";
-}"""
 
 
 @dataclass(frozen=True)
@@ -55,14 +40,17 @@ class PageActivity:
     """Names a browser API whose result a script is waiting for, such as IndexedDB."""
     has_animation_frame: bool = False
     has_fast_timer: bool = False
-    has_repeating_timer: bool = False
+    has_read_stream: bool = False
     has_terminated_worker: bool = False
     timer_ms: float = _NEVER_MS
     """Until the next short timer that does not repeat."""
     repeat_ms: float = _NEVER_MS
     """Until the next short timer that repeats, other than a fast one."""
-    timeout_ms: float = _NEVER_MS
-    """Until the next `setTimeout` of any length, other than a fast one."""
+    any_timer_ms: float = _NEVER_MS
+    """Until the next timer of any length, other than a fast one."""
+    polled_urls: Sequence[str] = ()
+    """The latest URLs that a repeating timer has requested."""
+    beacon_urls: Sequence[str] = ()
     events: int = 0
     """Counts each callback and task as it is scheduled, and again as it runs."""
     messages: int = 0
@@ -70,6 +58,8 @@ class PageActivity:
     """Counts the different callbacks that have been scheduled."""
     mutations: int = 0
     """Counts the changes to the DOM since the first reading."""
+    value_changes: int = 0
+    """Those that set a number, a width or a height, as a counter or a growing bar does."""
     mutated_nodes: int = 0
     mutated_places: int = 0
     """Nodes are at the same place if they and their ancestors have the same names, as the rows of a table do."""
@@ -94,20 +84,34 @@ class PageActivity:
 
     def may_run_within(self, ms: float) -> bool:
         """Return true if a script may run that soon. Nothing tells whether a message has been handled yet."""
-        is_timer_due = min(self.timer_ms, self.repeat_ms, self.timeout_ms) <= ms
+        is_timer_due = min(self.timer_ms, self.repeat_ms, self.any_timer_ms) <= ms
         return bool(is_timer_due or self.task or self.is_animating or self.messages)
 
     def without_timers(self) -> Self:
-        return replace(self, has_fast_timer=False, timer_ms=_NEVER_MS, repeat_ms=_NEVER_MS, timeout_ms=_NEVER_MS)
+        return replace(self, has_fast_timer=False, timer_ms=_NEVER_MS, repeat_ms=_NEVER_MS, any_timer_ms=_NEVER_MS)
+
+    def without_timers_after(self, ms: float) -> Self:
+        return self if self.timer_ms <= ms else replace(self, timer_ms=_NEVER_MS)
 
     def differs_from(self, earlier: Self) -> bool:
         return any(getattr(self, name) != getattr(earlier, name) for name in _COUNTERS)
 
 
-_COUNTERS = ("events", "messages", "kinds", "mutations", "mutated_nodes", "mutated_places", "content_size", "page_size")
-_TIMES = ("timer_ms", "repeat_ms", "timeout_ms")
+_COUNTERS = (
+    "events",
+    "messages",
+    "kinds",
+    "mutations",
+    "value_changes",
+    "mutated_nodes",
+    "mutated_places",
+    "content_size",
+    "page_size",
+)
+_TIMES = ("timer_ms", "repeat_ms", "any_timer_ms")
 _MERGES: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...] = (
-    (any, ("has_animation_frame", "has_fast_timer", "has_repeating_timer", "has_terminated_worker")),
+    (any, ("has_animation_frame", "has_fast_timer", "has_read_stream", "has_terminated_worker")),
+    (lambda lists: [url for urls in lists for url in urls], ("polled_urls", "beacon_urls")),
     (min, _TIMES),
     (sum, _COUNTERS),
 )
@@ -124,8 +128,3 @@ async def read_activity(source: Frame | Target, query: int = 0, after_frame: boo
         "returnByValue": True,
     }
     return PageActivity(**get_result(await source.session.send("Runtime.evaluate", call))["value"])
-
-
-async def find_placeholder(frame: Frame) -> str:
-    """Say how the viewport shows that content is still to come, or return an empty string."""
-    return str(await frame.call(_FIND_PLACEHOLDER))

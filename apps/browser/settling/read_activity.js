@@ -5,16 +5,22 @@ async (queryEvent, answerEvent, query, afterFrame) => {
   let answer = "{}";
   performance.addEventListener(answerEvent, event => answer = event.detail, {once: true});
   performance.dispatchEvent(new CustomEvent(queryEvent, {detail: query}));
-  if (!document) return JSON.parse(answer);
+  const scripts = JSON.parse(answer);
+  for (const name of ["polled_urls", "beacon_urls"]) scripts[name] = Object.values(scripts[name] ?? {});
+  if (!document) return scripts;
 
   // A change is new if no element at the same place in the tree has had that kind of change.
   const getPlace = node =>
     node ? `${getPlace(node.parentElement)} ${node.nodeName}${node.getAttribute?.("id")?.replace(/\d/g, "") ?? ""}` : "";
   const getSize = node => (node.textContent?.length ?? 0) + (node.nodeType === Node.ELEMENT_NODE);
-  const dom = globalThis.domChanges ??= {count: 0, size: 0, nodes: 0, places: new Set(), seen: new WeakMap()};
+  const showsValue = (node, attribute) => attribute
+    ? attribute === "value" || attribute === "style" && Boolean(node.style.width || node.style.height)
+    : !node.firstElementChild && /^\D{0,20}\d[\d.,\s]{0,9}\D{0,20}$/.test(node.textContent);
+  const dom = globalThis.domChanges ??= {count: 0, values: 0, size: 0, nodes: 0, places: new Set(), seen: new WeakMap()};
   dom.record ??= records => {
     for (const {target, attributeName, addedNodes, removedNodes, oldValue, type} of records) {
       dom.count++;
+      dom.values += showsValue(target, attributeName);
       for (const node of addedNodes) dom.size += getSize(node);
       for (const node of removedNodes) dom.size -= getSize(node);
       if (type === "characterData") dom.size += target.length - oldValue.length;
@@ -31,8 +37,9 @@ async (queryEvent, answerEvent, query, afterFrame) => {
   dom.record(dom.observer.takeRecords());
   const root = document.scrollingElement ?? document.documentElement;
   return {
-    ...JSON.parse(answer),
+    ...scripts,
     mutations: dom.count,
+    value_changes: dom.values,
     mutated_nodes: dom.nodes,
     mutated_places: dom.places.size,
     content_size: dom.size,

@@ -13,13 +13,15 @@ from apps.browser.settling.page_activity import PageActivity
 
 REST_S = 1.2
 """A little over a second, so that it includes an animation of one second and the first run of such an interval."""
-ANIMATION_S = 3.2
-"""How long an animation that uses `requestAnimationFrame` may run, on the page's clock."""
+ANIMATION_S = 2.7
+"""How long a counter, or an animation that uses `requestAnimationFrame`, may run. Carousels often move on after 3 s."""
 GROWTH_S = 3
 """How long a script may keep adding content, once the last new response has arrived."""
 PLACEHOLDER_S = 5
 """How long a page may keep saying that it is loading, once the last new response has arrived."""
 
+_COUNTER_CHANGES_PER_S = 15
+"""A value that changes more slowly is taken for a clock."""
 _SKIP_MS = 150
 """For each frame. Libraries treat a much longer frame as a pause, and leave it out of their animations."""
 _GROWTH_WINDOW_S = 0.8
@@ -52,7 +54,7 @@ class Reading:
 
     @property
     def may_replace_placeholder(self) -> bool:
-        return self.may_receive_data or self.page.timeout_ms < PLACEHOLDER_S * 1000
+        return self.may_receive_data or self.page.any_timer_ms < PLACEHOLDER_S * 1000
 
     def differs_from(self, earlier: "Reading") -> bool:
         return self.page.differs_from(earlier.page) or self.network.events != earlier.network.events
@@ -85,7 +87,7 @@ class SettlingRules:
         self._was_animating = self._is_resuming = False
         self._now = self._content_at = self._animation_at = self._skipped_s = 0.0
         self._grew_at = deque([-math.inf], maxlen=_GROWTH_READINGS)
-        self._largest_size = 0
+        self._largest_size = self._earlier_value_changes = 0
 
     def decide(self, reading: Reading, elapsed_s: float) -> Verdict:
         """`elapsed_s` is since the previous reading. A long time counts less, since the page is then slow too."""
@@ -106,7 +108,7 @@ class SettlingRules:
 
     def decide_on_placeholder(self, placeholder: str) -> Verdict:
         """Wait longer for a page that has otherwise settled, and says that it is still loading."""
-        return Verdict(self._now < self._content_at + PLACEHOLDER_S, (f"the content of a page that {placeholder}",))
+        return Verdict(self._now < self._content_at + PLACEHOLDER_S, (f"content to replace {placeholder}",))
 
     def _record_progress(self, reading: Reading, previous: Reading) -> None:
         page, earlier = reading.page, previous.page
@@ -120,7 +122,7 @@ class SettlingRules:
         is_animating = page.is_animating or reading.differs_from(previous)
         has_moved_others = self._is_resuming and page.mutated_nodes > earlier.mutated_nodes
         if is_new or has_moved_others or (is_animating and not self._was_animating):
-            self._animation_at, self._skipped_s = self._now, 0
+            self._animation_at, self._skipped_s, self._earlier_value_changes = self._now, 0, page.value_changes
         self._was_animating, self._is_resuming = is_animating, False
         if page.content_size > self._largest_size:
             self._largest_size = page.content_size
@@ -134,7 +136,10 @@ class SettlingRules:
         if has_frames and self._may_skip_time and self._waits_for_animations and self._skipped_s < ANIMATION_S - REST_S:
             self._skipped_s += _SKIP_MS / 1000
             return Verdict(True, ("an animation",), _SKIP_MS)
-        is_running = age_s + self._skipped_s < ANIMATION_S if has_frames else age_s < REST_S
+        # A counter often counts its own steps, and then moving the clock does not advance it.
+        is_counting = reading.page.value_changes - self._earlier_value_changes > age_s * _COUNTER_CHANGES_PER_S
+        is_running = age_s < (ANIMATION_S if is_counting else REST_S)
+        is_running |= has_frames and age_s + self._skipped_s < ANIMATION_S
         return Verdict(True, ("an animation",)) if is_running else None
 
     def _wait_for_repeats(self, reading: Reading) -> Verdict | None:

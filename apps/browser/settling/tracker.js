@@ -16,6 +16,7 @@
   const getDetail = unbind(Object.getOwnPropertyDescriptor(CustomEvent.prototype, "detail").get);
   const preventDefault = unbind(Event.prototype.preventDefault), then = unbind(Promise.prototype.then);
   const getSource = unbind(Function.prototype.toString), slice = unbind(String.prototype.slice);
+  const findText = unbind(String.prototype.indexOf), NativeError = Error, resolved = Promise.resolve();
   const now = performance.now.bind(performance), dateNow = NativeDate.now;
   const natives = new WeakMap(), getNative = natives.get.bind(natives);
 
@@ -27,7 +28,7 @@
 
   const timers = {__proto__: null}, frames = {__proto__: null}, tasks = {__proto__: null};
   const hasRun = {__proto__: null};  // by the kind of callback
-  let events = 0, messages = 0, kinds = 0, lastTaskId = 0, skippedMs = 0;
+  let isInRepeatingTimer = false, events = 0, messages = 0, kinds = 0, lastTaskId = 0, skippedMs = 0;
 
   function wrap(owner, name, call) {
     const native = owner?.[name];
@@ -42,9 +43,18 @@
   // Callbacks with the same source and about the same delay are of one kind. A kind that has run before is repeating.
   function getKind(callback, delay) {
     const source = typeof callback === "function" ? getSource(callback) : "";
-    const kind = `${ceil(log2(delay + 1))} ${source.length} ${slice(source, 0, 200)}`;
+    const caller = delay > 0 && source.length < 50 ? getCallerOfSleep() : "";
+    const kind = `${ceil(log2(delay + 1))} ${source.length} ${slice(source, 0, 200)} ${caller}`;
     if (!(kind in hasRun)) hasRun[kind] = false, kinds++;
     return kind;
+  }
+  // Every `await sleep()` has the same callback, so only the two stack frames that created its promise tell them apart.
+  function getCallerOfSleep() {
+    const {stack} = new NativeError(), start = typeof stack === "string" ? findText(stack, "new Promise") : -1;
+    if (start < 0) return "";
+    let end = start;
+    for (let lines = 0; lines < 3; lines++) end = findText(stack + "\n\n\n", "\n", end + 1);
+    return slice(stack, start, end);
   }
   function toDelay(value) {
     const delay = typeof value === "number" || typeof value === "string" ? value | 0 : 0;
@@ -59,6 +69,9 @@
     if (!timer) return;
     hasRun[timer.kind] = true, timer.due = now() + timer.delay, events++;
     if (!timer.isInterval) delete timers[id];
+    // The flag outlasts the callback by some microtasks, in which the code after an `await` runs.
+    const clearAfter = hops => hops ? then(resolved, () => clearAfter(hops - 1)) : isInRepeatingTimer = false;
+    if (timer.repeats && timer.delay) isInRepeatingTimer = true, clearAfter(10);
   }
 
   const trackTimer = (prefix, isInterval) => (native, self, args) => {
@@ -130,6 +143,28 @@
   wrap(scope.IDBDatabase?.prototype, "transaction", trackUntilEvent("IndexedDB", "complete", "abort"));
   wrapAll(scope.FileReader?.prototype, "readAsArrayBuffer readAsDataURL readAsText", trackUntilEvent("a blob", "loadend"));
 
+  // CDP reports the requests themselves, but not which of them a repeating timer made, or which are only beacons.
+  const NativeURL = URL, getHref = unbind(Object.getOwnPropertyDescriptor(URL.prototype, "href").get);
+  const latestUrls = {__proto__: null, polled_urls: {__proto__: null}, beacon_urls: {__proto__: null}};
+  let urlCount = 0, hasReadStream = false;
+  function recordUrl(list, input) {
+    try {
+      const url = new NativeURL(input.url ?? input, scope.document?.baseURI ?? scope.location.href);
+      latestUrls[list][urlCount++ % 20] = getHref(url);
+    } catch {}  // the native function throws the page's error
+  }
+  wrap(scope, "fetch", (native, self, args) => {
+    if (args[1]?.keepalive) recordUrl("beacon_urls", args[0]);
+    else if (isInRepeatingTimer) recordUrl("polled_urls", args[0]);
+    return apply(native, self, args);
+  });
+  wrap(scope.XMLHttpRequest?.prototype, "open", (native, self, args) => {
+    if (isInRepeatingTimer) recordUrl("polled_urls", args[1]);
+    return apply(native, self, args);
+  });
+  wrapAll(ReadableStream.prototype, "getReader pipeThrough pipeTo", (native, self, args) =>
+    (hasReadStream = true, apply(native, self, args)));
+
   // An observer's first callback comes with the next frame. Wait for two, since an IntersectionObserver's follows it.
   let isObserving = false;
   for (const observer of [scope.IntersectionObserver, scope.ResizeObserver])
@@ -160,17 +195,17 @@
   function describe() {
     const state = {
       __proto__: null, events, messages, kinds, task: "", has_animation_frame: isObserving, has_fast_timer: false,
-      has_terminated_worker: hasTerminatedWorker, has_repeating_timer: false, timer_ms: 1e9, repeat_ms: 1e9, timeout_ms: 1e9,
+      has_terminated_worker: hasTerminatedWorker, has_read_stream: hasReadStream, ...latestUrls,
+      timer_ms: 1e9, repeat_ms: 1e9, any_timer_ms: 1e9,
     };
     for (const _ in frames) state.has_animation_frame = true;
     for (const id in tasks) state.task = tasks[id];
     for (const id in timers) {
-      const {delay, due, repeats, isInterval} = timers[id], left = due - now();
-      if (repeats) state.has_repeating_timer = true;
+      const {delay, due, repeats} = timers[id], left = due - now();
       if (!repeats && delay <= shortTimerMs) state.timer_ms = min(state.timer_ms, left);
       else if (repeats && delay <= fastTimerMs) state.has_fast_timer = true;
       else if (repeats && delay <= shortTimerMs) state.repeat_ms = min(state.repeat_ms, left);
-      if (!isInterval && delay > fastTimerMs) state.timeout_ms = min(state.timeout_ms, left);
+      if (delay > fastTimerMs) state.any_timer_ms = min(state.any_timer_ms, left);
     }
     return stringify(state);
   }

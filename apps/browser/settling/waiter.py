@@ -12,7 +12,8 @@ from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import Target
 from apps.browser.failures import BrowserError
 from apps.browser.settling.data_requests import DataRequests
-from apps.browser.settling.page_activity import FORGET_TASKS, PageActivity, find_placeholder, read_activity
+from apps.browser.settling.page_activity import FORGET_TASKS, PageActivity, read_activity
+from apps.browser.settling.placeholders import find_placeholder
 from apps.browser.settling.rules import ONE_MORE_FRAME, SETTLED, Reading, SettlingRules, Verdict
 
 MAX_WAIT_S = 10
@@ -25,6 +26,7 @@ _READING_INTERVAL_S = 0.02
 _MAX_SLEEP_S = 0.25
 _RESPONSE_S = 0.1
 _NAMED_IN_WARNING = 3
+_TIMER_AFTER_OWN_WAIT_MS = 500
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class CaptureOptions:
     waits_for_animations: bool = True
     may_skip_time: bool = False
     """No step follows. A later one could notice that the page's clocks are ahead of its events."""
+    follows_own_wait: bool = False
+    """The job has just waited for something. That may be a notice which a timer will remove."""
 
 
 class SettleWaiter:
@@ -113,10 +117,12 @@ class SettleWaiter:
         if self._visited_urls[-1] in self._visited_urls[:-1]:
             network = replace(reading.network, streams=(), polling=(), has_polled=False)
             reading = Reading(reading.page.without_timers(), network, reading.busy)
+        elif self._options.follows_own_wait:
+            reading = replace(reading, page=reading.page.without_timers_after(_TIMER_AFTER_OWN_WAIT_MS))
         elapsed_s, self._read_at = time.monotonic() - self._read_at, time.monotonic()
         self._verdict = self._rules.decide(reading, elapsed_s)
         may_be_loading = self._verdict is SETTLED and reading.may_replace_placeholder
-        if may_be_loading and (placeholder := await find_placeholder(self._page.main_frame)):
+        if may_be_loading and (placeholder := await find_placeholder(self._list_frames())):
             self._verdict = self._rules.decide_on_placeholder(placeholder)
         return self._verdict
 
@@ -124,20 +130,25 @@ class SettleWaiter:
         """Sleep for as long as no reading could end the wait, since each costs the browser a frame."""
         until = time.monotonic() + at_most_s
         if reading.network.awaited:
-            while self._requests.read(reading.page).awaited and time.monotonic() < until:
+            while self._requests.is_any_open(reading.network.awaited) and time.monotonic() < until:
                 await asyncio.sleep(_REQUEST_POLL_S)
         elif reading.page.has_timer:
             await asyncio.sleep(min(reading.page.timer_ms / 1000, at_most_s))
         elif not (verdict.skip_ms or verdict is ONE_MORE_FRAME):
             await asyncio.sleep(_READING_INTERVAL_S)
 
+    def _list_frames(self) -> list[Frame]:
+        main_frame, *iframes = self._page.frames
+        readable = (frame for frame in iframes if frame.url and not frame.is_in_pdf_viewer)
+        return [main_frame, *(frame for frame in readable if frame not in self._ignored_frames)]
+
     async def _read_frames_and_workers(self, query: int) -> tuple[list[PageActivity], tuple[str, ...]]:
         """Return their latest states, and the names of those that are too busy to respond."""
-        frames = [frame for frame in self._page.frames[1:] if frame.url and not frame.is_in_pdf_viewer]
+        frames = self._list_frames()[1:]
         targets = self._context.targets.values()
         workers = [target for target in targets if target.type == "worker" and target.page is self._page]
         sources: list[Frame | Target] = [*frames, *workers]
-        sources = [source for source in sources if source not in self._ignored and source not in self._ignored_frames]
+        sources = [source for source in sources if source not in self._ignored]
         self._calls = {
             source: self._calls.get(source) or asyncio.create_task(_read_unless_gone(source, query))
             for source in sources

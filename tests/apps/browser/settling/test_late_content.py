@@ -6,9 +6,22 @@ import pytest
 from PIL import Image
 
 from apps.browser.capture import screenshot
+from apps.browser.execution import job_context
+from apps.browser.settling import page_activity
 from apps.egress.route_rules import RouteRules
 from tests.apps.browser.settling.support import after, app, shown
-from tests.apps.browser.support import GREEN, RED, click, output, pdf, picture, result, script_reply, warned
+from tests.apps.browser.support import (
+    GREEN,
+    RED,
+    click,
+    image_reply,
+    output,
+    pdf,
+    picture,
+    result,
+    script_reply,
+    warned,
+)
 from tests.support.servers.sites import Reply
 
 FETCH = "get('/api').then(show)"
@@ -44,6 +57,11 @@ async def test_the_load_event_keeps_its_meaning(job, site):
         "(async () => { for (const n of [1, 2, 3, 4, 5]) await get(`/api?page=${n}`); show('Data') })()",
         "(async () => { for (const body of 'abcde') await get('/api', {method: 'POST', body}); show('Data') })()",
         "get('/api').then(() => sleep(300)).then(() => get('/api')).then(show)",
+        """setInterval(() => 0, 50);
+        (async () => { for (const n of [1, 2, 3, 4, 5, 6, 7]) await get(`/api?page=${n}`); show('Data') })()""",
+        "(async () => { await sleep(1100); await sleep(1100); show('Data') })()",
+        "fetch('/no-store').then(({body}) => body.pipeTo(new WritableStream())).then(() => show('Data'))",
+        "onload = () => Object.assign(new Image(), {src: '/late.png', onload: () => get('/api').then(show)})",
         "setTimeout(show, 1800, 'Data')",
         "setTimeout('show(`Data`)', 300)",
         "sleep(300).then(() => sleep(300)).then(() => sleep(300)).then(() => show('Data'))",
@@ -57,7 +75,7 @@ async def test_the_load_event_keeps_its_meaning(job, site):
         """const {port1, port2} = new MessageChannel(), until = Date.now() + 300;
         port1.onmessage = () => Date.now() < until ? port2.postMessage(0) : show('Data'); port2.postMessage(0)""",
         "a.animate({opacity: [1, 0]}, 36e5).finished.then(() => get('/api')).then(show)",
-        "let n = 0; const id = setInterval(() => ++n < 30 ? a.textContent = n : (clearInterval(id), show('Data')), 25)",
+        "let n = 0; const id = setInterval(() => ++n < 90 ? a.textContent = n : (clearInterval(id), show('Data')), 20)",
         "new EventSource('/events').onmessage = event => show(event.data)",
     ],
 )
@@ -80,6 +98,7 @@ async def test_what_feeds_a_page_is_waited_for(job, site, script):
         "/slow": after(site, 3, "Data"),
         "/no-store": late_body,
         "/events": events,
+        "/late.png": after(site, 0.5, image_reply(RED)),
         "/module.js": after(site, 0.3, script_reply("export {default} from '/inner.js'")),
         "/inner.js": after(site, 0.3, script_reply("export default 'Data'")),
         "/classic.js": after(site, 0.3, script_reply("show('Data')")),
@@ -134,6 +153,20 @@ async def test_a_page_that_says_it_is_loading_is_polled_until_it_is_ready(job, s
     script = "const poll = () => get('/status').then(text => text ? show(text) : setTimeout(poll, 400)); poll()"
     outcome = await job(app(script, "Loading…"), output="content")
     assert (shown(outcome), outcome.warnings) == ("Data", [])
+
+
+@pytest.mark.parametrize("text", ["Loading...", "Loading your report", "Fetching rows…", "<p aria-busy=true>x</p>"])
+async def test_a_placeholder_is_waited_for_while_a_longer_timer_may_replace_it(job, text):
+    assert shown(await job(app("setInterval(show, 2600, 'Data')", text), output="content")) == "Data"
+
+
+async def test_a_notice_that_the_job_waited_for_is_captured_before_its_timer_removes_it(job, monkeypatch):
+    script = page_activity.TRACKER_SCRIPT.replace(f", {page_activity.SHORT_TIMER_MS},", ", 20000,")
+    monkeypatch.setattr(job_context, "TRACKER_SCRIPT", script)  # so that a slow machine is still in time
+    page = app("a.onclick = () => { show('Saved'); setTimeout(show, 20000, 'Gone') }")
+    steps = [click("#a"), {"do": "expect", "text": "Saved"}]
+    outcome = await job(page, steps=steps, output="content")
+    assert (shown(outcome), outcome.warnings) == ("Saved", [])
 
 
 async def test_a_capture_after_steps_waits_too(job):

@@ -15,6 +15,10 @@ from tests.support.servers.sites import Reply
         "setInterval(() => get('/api'), 100)",
         "let n = 0; setInterval(() => get(`/api?n=${n++}`).then(() => b.title = n), 500)",
         "(function poll() { get(`/api?t=${Date.now()}`).then(() => setTimeout(poll, 300)) })()",
+        "setInterval(() => get(`/api?r=${crypto.randomUUID()}`), 40)",
+        "(async () => { for (;;) await sleep(200), get(`/api?r=${Math.random().toString(36)}`) })()",
+        "fetch('/held', {method: 'POST', keepalive: true})",
+        "b.textContent = 'Coming soon...'; setInterval(() => get('/api'), 500)",
         "(async () => { for (;;) await get('/api') })()",
         "setInterval(() => b.textContent = new Date().toISOString(), 50)",
         "(function tick() { b.textContent = new Date(); setTimeout(tick, 1000 - Date.now() % 1000) })()",
@@ -39,6 +43,7 @@ async def test_a_page_that_never_rests_is_captured_without_a_warning(job, site, 
     site.pages |= {
         "/api": after(site, 0.05, "Data"),
         "/events": events,
+        "/held": never,
         "/no-store": Reply("x" * 1_000_000, headers={"Cache-Control": "no-store"}),
         "/clock.js": script_reply("setInterval(() => postMessage(Date.now()), 100)"),
     }
@@ -72,7 +77,7 @@ async def test_what_never_ends_is_named(job, site, monkeypatch, script, awaited)
 @pytest.mark.parametrize(
     "script, awaited",
     [
-        ("setInterval(() => get('/api'), 200)", 'the content of a page that shows "Loading…"'),
+        ("setInterval(() => get('/api'), 200)", 'content to replace "Loading…"'),
         ("setInterval(() => a.append(document.createElement('hr')), 30)", "a script that keeps adding content"),
     ],
 )

@@ -36,7 +36,7 @@ def test_a_page_that_has_scheduled_nothing_has_settled_at_once():
     assert run(lambda _: Reading(PageActivity(), QUIET)) == (0, SETTLED)
 
 
-@pytest.mark.parametrize("pending", [{}, {"timeout_ms": 30_000}, {"has_repeating_timer": True, "repeat_ms": 1900}])
+@pytest.mark.parametrize("pending", [{}, {"any_timer_ms": 30_000}, {"repeat_ms": 1900}])
 def test_a_page_with_nothing_due_soon_takes_one_more_reading(pending):
     assert run(lambda _: Reading(PageActivity(events=9, **pending), QUIET)) == (0.04, SETTLED)
 
@@ -46,7 +46,7 @@ def test_a_page_with_nothing_due_soon_takes_one_more_reading(pending):
     [
         animation(1e9),
         lambda _: Reading(PageActivity(), STREAM),
-        lambda now: Reading(PageActivity(has_fast_timer=True, mutations=int(now * 10)), QUIET),
+        lambda now: Reading(PageActivity(has_fast_timer=True, value_changes=int(now * 10)), QUIET),
         lambda now: Reading(PageActivity(repeat_ms=1000 - now * 1000 % 1000, events=int(now)), QUIET),
         lambda now: Reading(PageActivity(), NetworkActivity(polling=("/poll",), has_polled=True, events=int(now * 5))),
     ],
@@ -60,7 +60,7 @@ def test_a_page_that_never_rests_takes_about_a_second(read):
 
 def test_an_animation_takes_its_real_time_only_if_a_step_may_follow():
     assert run(animation(1), may_skip_time=True)[0] < 0.35
-    assert 3 <= run(animation(3))[0] < 3.2
+    assert 2.5 <= run(animation(2.5))[0] < 2.7
     assert run(animation(3), waits_for_animations=False)[0] < 0.1
 
 
