@@ -72,15 +72,43 @@ _HELPERS = r"""
     }).forEach(element => override(element, {bottom: "auto"}));
   };
 """
+# A panel is an opaque fixed element that is not a bar. A dialog may be inside a translucent backdrop.
+_FIND_COVERING_PANELS = """
+  const findSolid = (element, opacity = 1) => {
+    const style = getComputedStyle(element);
+    if ((opacity *= style.opacity) <= 0.9 || style.display === "none") return [];
+    if (element.localName === "iframe" || alpha(style.backgroundColor) > 0.9) return [element];
+    return childrenOf(element).flatMap(child => child.nodeType === 1 ? findSolid(child, opacity) : []);
+  };
+  const covers = (panel, box, {box: line, parent}) => {
+    if (!parent || !overlaps(box, line, 0)) return false;
+    const x = (Math.max(line.left, box.left) + Math.min(line.right, box.right)) / 2;
+    const y = (Math.max(line.top, box.top) + Math.min(line.bottom, box.bottom)) / 2;
+    const stack = panel.getRootNode().elementsFromPoint(x, y);
+    if (!stack.includes(panel)) return false;
+    if (stack.includes(parent)) return stack.indexOf(panel) < stack.indexOf(parent);
+    // Hit testing finds neither text that is clipped, nor the page behind a modal dialog.
+    const isInert = panel.closest(":modal") || parent.closest("[inert]")
+      || getComputedStyle(document.body ?? html).pointerEvents === "none";
+    return Boolean(isInert) && panel.contains(stack[0]) && (box.width < page.clientWidth || box.height < innerHeight);
+  };
+  const findCoveringPanels = (panels, lines) => panels.flatMap(({element}) => findSolid(element))
+    .map(element => ({element, boxes: [element.getBoundingClientRect()]}))
+    .filter(({element, boxes: [box]}) => lines.some(line => covers(element, box, line)));
+  const isAtBottom = ({boxes: [{top, bottom}]}) => bottom > page.clientHeight * 0.8
+    && top - (page.clientHeight - bottom) > page.clientHeight * 0.1;
+"""
 _ARRANGE_FULL_PAGE = f"""() => {{
-  {ELEMENTS}{OVERRIDES}{_HELPERS}
+  {ELEMENTS}{OVERRIDES}{_HELPERS}{_FIND_COVERING_PANELS}
   releaseStickyFooters();
   // A page that grows during the capture is captured again, and then has another end.
   const undo = overrides.undoFullPage ??= [];
   undo.splice(0).forEach(step => step());
   document.getAnimations().filter(back => back.transitionProperty === "translate").forEach(back => back.finish());
-  const {{bars, lines}} = survey(), height = page.scrollHeight, toEnd = height - page.clientHeight - scrollY;
+  const {{bars, panels, lines}} = survey(), height = page.scrollHeight, toEnd = height - page.clientHeight - scrollY;
   const [headers, footers] = ["top", "bottom"].map(edge => bars.filter(bar => bar.edge === edge));
+  const covering = findCoveringPanels(panels, lines);
+  footers.push(...covering.filter(isAtBottom));
   const isInFront = ({{box, parent}}, bar) => parent && parent === parent.getRootNode().elementFromPoint(
     (Math.max(box.left, bar.left) + Math.min(box.right, bar.right)) / 2,
     (Math.max(box.top, bar.top) + Math.min(box.bottom, bar.bottom)) / 2);
@@ -99,6 +127,7 @@ _ARRANGE_FULL_PAGE = f"""() => {{
     const [x, y = "0px"] = getComputedStyle(element).translate.replace("none", "0px").split(" ");
     undo.push(override(element, {{translate: `${{x}} calc(${{y}} + ${{shift / element.currentCSSZoom}}px)`}}));
   }}
+  return !covering.every(isAtBottom);
 }}"""
 # Only a media query listener that fires during printing sees the page as it is laid out on the paper. There, a fixed
 # element is at its place on the first sheet, and the text of each sheet follows that of the one before.
@@ -165,8 +194,13 @@ _WATCH_PRINTING = f"""() => {{
 
 
 async def arrange_for_full_page(overrides: StyleOverrides) -> None:
-    """Move bottom bars to the end of the page, and lengthen the page at either end where a bar would cover text."""
-    await overrides.call(_ARRANGE_FULL_PAGE)
+    """Move bottom bars to the end of the page, and lengthen the page at either end where a bar would cover text.
+
+    A panel that covers text moves too if it is at the bottom of the viewport. Any other gives a warning.
+    """
+    if await overrides.call(_ARRANGE_FULL_PAGE):
+        message = "A fixed dialog or panel covers text in the screenshot. `hide` can leave it out."
+        overrides.tab.monitor.warn("content_clipped", message)
 
 
 async def watch_printing(overrides: StyleOverrides) -> None:

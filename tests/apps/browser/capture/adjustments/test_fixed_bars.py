@@ -101,3 +101,42 @@ async def test_a_bottom_bar_follows_the_end_of_a_page_that_grows_during_the_capt
     }}).observe(document.querySelector("div"), {{attributes: true}})</script>"""
     pictures = render(await job(TEXT + BAR("bottom:0;transition:3600s") + grow, output=FULL_PAGE))
     assert (count_blocks(pictures), pictures[0].height) == (100, 3140)
+
+
+async def test_a_card_at_the_bottom_moves_to_the_end_of_a_full_page(job):
+    card = "<div style='position:fixed;left:10px;bottom:20px;width:380px;height:460px;background:blue'></div>"
+    outcome = await job(TEXT + card, output=FULL_PAGE)
+    (image,) = render(outcome)
+    assert (area(BLUE, image.crop((0, 2700, 400, image.height))), outcome.warnings) == (380 * 460, [])
+
+
+DIALOG = "<aside style='position:fixed;inset:30% 50% 30% 0;background:white'>Accept?</aside>"
+
+
+@pytest.mark.parametrize(
+    "dialog",
+    [
+        DIALOG,
+        f"<div style='position:fixed;inset:0;background:#0009'>{DIALOG}</div>",
+        "<dialog id=box style=width:100%;height:200px;max-width:none></dialog><script>box.showModal()</script>",
+    ],
+    ids=["plain", "in a backdrop", "modal"],
+)
+async def test_a_dialog_that_covers_text_of_a_full_page_is_a_warning(job, dialog):
+    assert "`hide`" in warned(await job(TEXT + dialog, output=FULL_PAGE), "content_clipped")[0]
+
+
+@pytest.mark.parametrize(
+    "panel",
+    [
+        "<style>p{padding-left:200px}</style><nav style='position:fixed;inset:99px auto 0 0;width:200px;"
+        "background:blue'>Menu</nav>",
+        "<style>p{position:relative;z-index:1}</style><div style='position:fixed;inset:0;background:blue'></div>",
+        "<div style='position:fixed;inset:30% 0;background:blue;opacity:0.6'>Draft</div>",
+    ],
+    ids=["sidebar", "background", "watermark"],
+)
+async def test_a_panel_that_hides_no_text_stays_in_place_without_a_warning(job, panel):
+    outcome = await job(TEXT + panel, output=FULL_PAGE)
+    (image,) = render(outcome)
+    assert (image.height, area(BLUE, image.crop((0, 1500, 400, 2700))), outcome.warnings) == (2700, 0, [])
