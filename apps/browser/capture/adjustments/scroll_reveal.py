@@ -52,7 +52,7 @@ _FIND_CANDIDATES = """
           || !box.width || !box.height || box.right <= 0 || box.left >= innerWidth;
         const isInView = box.bottom > 0 && box.top < innerHeight;
         if ((isOut || !isInView) && (isAbsent || !isSlide(element, box))) candidates.push({
-          element, isInView, isChanged: changed.has(element), before: read(element),
+          element, isInView, isOut, isChanged: changed.has(element), before: read(element),
           kind: `${getKind(parent)} > ${getKind(element)}`,
           y: scrollY + box.top + Math.min(box.height, innerHeight) / 2,
         });
@@ -65,8 +65,27 @@ _FIND_CANDIDATES = """
     return candidates.sort((a, b) => a.y - b.y);
   };
 """
+# An element that is being revealed gets closer to its plain style with each change. One that rotates or pulses does not.
+_TRACK_PROGRESS = """
+  const getDistance = style => {
+    const {a, b, c, d, e, f} = new DOMMatrix(style.transform);
+    const [x, y = 0] = style.translate.split(" ").map(length => parseFloat(length) || 0);
+    const scale = Math.sqrt(Math.abs(a * d - b * c)) * (parseFloat(style.scale) || 1);
+    return 1 - getOpacity(style) + Math.abs(1 - scale) + Math.hypot(e + x, f + y) / 100;
+  };
+  const trackProgress = candidate => {
+    const {last, now, isOut} = candidate;
+    candidate.last = now;
+    if (!last || JSON.stringify(last) === JSON.stringify(now)) return;
+    candidate.hasFadedIn ||= getOpacity(now) > getOpacity(last);
+    const isSetback = isOut ? candidate.hasFadedIn && getOpacity(now) < getOpacity(last)
+      : getDistance(now) > getDistance(last) - 1e-4;
+    if (isSetback) candidate.setbacks = (candidate.setbacks ?? 0) + 1;
+  };
+  const isEndless = ({setbacks}) => setbacks >= 3;
+"""
 _REVEAL = f"""async maxMs => {{
-  {OVERRIDES}{_FIND_CANDIDATES}
+  {OVERRIDES}{_FIND_CANDIDATES}{_TRACK_PROGRESS}
   const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500;
   const MAX_FAILED_STOPS = 4, MAX_FAILURES_OF_KIND = 2;
   overrides.stopWatching?.();
@@ -86,13 +105,16 @@ _REVEAL = f"""async maxMs => {{
       if (animation.playState === "running" && animation.playbackRate
         && Number.isFinite(animation.effect.getComputedTiming().endTime)) animation.finish();
     for (const candidate of group) candidate.now = read(candidate.element);
-    return JSON.stringify(group.map(({{now}}) => now));
   }};
   const waitUntilShown = async group => {{
     const began = performance.now();
     for (let last, changedAt, frames = 0; performance.now() < began + MAX_STOP_MS; frames++) {{
       await nextFrame();
-      const state = update(group), now = performance.now();
+      update(group);
+      const now = performance.now();
+      if (now - began > REACTION_MS) group.forEach(trackProgress);
+      group = group.filter(candidate => !isEndless(candidate));
+      const state = JSON.stringify(group.map(candidate => candidate.now));
       if (state !== last) last = state, changedAt = now, frames = 0;
       if (group.every(isFinal)) return;
       if (frames >= REACTION_FRAMES && now - changedAt > (group.every(isShown) ? STABLE_MS : REACTION_MS)) return;
