@@ -1,13 +1,20 @@
 """Keeps the sections visible that a page shows only while they are scrolled into view.
 
 After the page has been scrolled through, each element that is still hidden or displaced is brought into view again. If
-the page then shows it, it keeps that style for the capture.
+the page then shows it, it keeps that style for the capture. The same is then done in iframes.
 """
 
-from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides
+import time
+
+from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides, in_frames
+from apps.browser.cdp.frame import Frame
+from apps.browser.failures import best_effort
 from apps.browser.page.scripts import ELEMENTS
 
 MAX_REVEAL_S = 12
+
+_LAST_WAIT_S = 5
+"""How much longer an iframe may take, to finish with the section that it has begun."""
 
 _WATCH = f"""() => {{
   {ELEMENTS}{OVERRIDES}
@@ -64,8 +71,29 @@ _FIND_CANDIDATES = """
     walk(document.documentElement, null, false, false);
     return candidates.sort((a, b) => a.y - b.y);
   };
+  // What is behind an iframe's own scroll bar is not captured.
+  const isHiddenInFrame = ({isInView, isOut}) => isInView && isOut;
 """
-# An element that is being revealed gets closer to its plain style with each change. One that rotates or pulses does not.
+# Advertisements and players have invisible parts too. Scrolling to each of them would slow ordinary pages.
+_HAS_HIDDEN_SECTIONS = f"""viewportHeight => {{
+  {OVERRIDES}{_FIND_CANDIDATES}
+  overrides.stopWatching?.();
+  const changed = overrides.changedByScrolling ?? new Set(), isTall = innerHeight > viewportHeight;
+  return document.scripts.length > 0 && innerHeight > 100 && (isTall || changed.size > 0)
+    && findCandidates(changed).filter(isHiddenInFrame).some(({{element, isChanged, before}}) =>
+      before.display !== "none" && getComputedStyle(element).position !== "absolute" && hasContent(element)
+      && (isTall || isChanged || changed.has(element.parentElement)));
+}}"""
+_SAVE_SCROLL_POSITIONS = f"""() => {{
+  {ELEMENTS}{OVERRIDES}
+  overrides.scrollPositions = elements().map(element => [element, element.scrollLeft, element.scrollTop]);
+}}"""
+_RESTORE_SCROLL_POSITIONS = """async () => {
+  for (const [element, left, top] of globalThis.overrides?.scrollPositions ?? [])
+    if (element.scrollLeft !== left || element.scrollTop !== top) element.scrollTo({left, top, behavior: "instant"});
+  if (window === top) await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
+}"""
+# Each change brings an element that is being revealed closer to its plain style, unlike one that rotates or pulses.
 _TRACK_PROGRESS = """
   const getDistance = style => {
     const {a, b, c, d, e, f} = new DOMMatrix(style.transform);
@@ -89,9 +117,14 @@ _REVEAL = f"""async maxMs => {{
   const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500;
   const MAX_FAILED_STOPS = 4, MAX_FAILURES_OF_KIND = 2;
   overrides.stopWatching?.();
-  const candidates = findCandidates(overrides.changedByScrolling ?? new Set());
+  const isFrame = window !== parent;
+  const candidates = findCandidates(overrides.changedByScrolling ?? new Set())
+    .filter(candidate => !isFrame || isHiddenInFrame(candidate));
   const [left, top, deadline] = [scrollX, scrollY, performance.now() + maxMs];
-  const nextFrame = () => new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+  const nextFrame = () => new Promise(done => {{
+    requestAnimationFrame(() => setTimeout(done));
+    if (isFrame) setTimeout(done, 100);  // an iframe out of view gets no animation frames
+  }});
   const reactingKinds = new Set(), failures = new Map();
   let failedStops = 0, hasScrolled = false;
   const isExpected = ({{isChanged, kind}}) => isChanged || reactingKinds.has(kind)
@@ -130,8 +163,10 @@ _REVEAL = f"""async maxMs => {{
     const first = candidates[index];
     if (first.isDone || !isExpected(first)) continue;
     // The middle of the viewport satisfies any threshold or margin.
-    const group = range(index, first.y + innerHeight / 5).filter(isExpected);
-    scrollTo({{left, top: (first.y + group.at(-1).y - innerHeight) / 2, behavior: "instant"}});
+    const group = range(index, first.y + (isFrame ? 50 : innerHeight / 5)).filter(isExpected);
+    const target = first.before.display === "none" ? first.element.parentElement : first.element;
+    if (isFrame) target?.scrollIntoView({{block: "center", behavior: "instant"}});  // this scrolls the page too
+    else scrollTo({{left, top: (first.y + group.at(-1).y - innerHeight) / 2, behavior: "instant"}});
     hasScrolled = true;
     await waitUntilShown(group);
     const inView = range(index, scrollY + innerHeight);
@@ -157,13 +192,39 @@ _REVEAL = f"""async maxMs => {{
 
 async def watch(overrides: StyleOverrides) -> None:
     """Begin to record which elements the page changes. Call this before scrolling through it."""
-    await overrides.call(_WATCH)
+    await in_frames(overrides.tab, lambda frame: overrides.call(_WATCH, frame=frame))
 
 
 async def reveal(overrides: StyleOverrides) -> bool:
     """Show the sections that are hidden at the current scroll position. Return true if that scrolled the page."""
+    deadline = time.monotonic() + MAX_REVEAL_S
     result = await overrides.call(_REVEAL, MAX_REVEAL_S * 1000)
-    if result["missed"]:
-        message = f"{result['missed']} elements that appear on scrolling were not shown within {MAX_REVEAL_S} s."
+    frames = await _find_frames_with_hidden_sections(overrides)
+    if missed := result["missed"] + await _reveal_in_frames(overrides, frames, deadline):
+        message = f"{missed} elements that appear on scrolling were not shown within {MAX_REVEAL_S} s."
         overrides.tab.monitor.warn("content_clipped", message)
-    return bool(result["hasScrolled"])
+    return bool(result["hasScrolled"] or frames)
+
+
+async def _find_frames_with_hidden_sections(overrides: StyleOverrides) -> list[Frame]:
+    page = overrides.tab.page
+    results = await in_frames(
+        overrides.tab,
+        lambda frame: overrides.call(_HAS_HIDDEN_SECTIONS, page.metrics["height"], frame=frame),
+        lambda frame: frame is not page.main_frame,
+    )
+    return [frame for frame, has_sections in results.items() if has_sections]
+
+
+async def _reveal_in_frames(overrides: StyleOverrides, frames: list[Frame], deadline: float) -> int:
+    """Show the sections of one iframe after another. Return the number of those for which there was no time."""
+    if not frames:
+        return 0
+    missed = 0
+    await in_frames(overrides.tab, lambda frame: overrides.call(_SAVE_SCROLL_POSITIONS, frame=frame))
+    for frame in frames:
+        remaining_s = max(0, deadline - time.monotonic())
+        async with best_effort(remaining_s + _LAST_WAIT_S):
+            missed += (await overrides.call(_REVEAL, remaining_s * 1000, frame=frame))["missed"]
+    await in_frames(overrides.tab, lambda frame: frame.call(_RESTORE_SCROLL_POSITIONS))
+    return missed

@@ -2,6 +2,7 @@
 
 import pytest
 
+from apps.egress.route_rules import RouteRules
 from tests.apps.browser.capture.pictures import FULL_PAGE, area, render
 from tests.apps.browser.support import BLUE, GREEN, RED, evaluate, result
 
@@ -79,3 +80,21 @@ async def test_an_element_that_a_script_animates_endlessly_is_not_waited_for(job
       framesInView += scrollY > 1600 && scrollY < 2100 }})()</script>"""
     steps = [{"do": "screenshot", "full_page": True}, evaluate("framesInView")]
     assert result(await job(page, steps=steps, viewport=VIEWPORT))["value"] < 100
+
+
+@pytest.mark.parametrize("capture", [FULL_PAGE, "pdf"], ids=["full page", "pdf"])
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"], ids=["same origin", "other site"])
+async def test_the_sections_of_an_iframe_are_shown(job, site, host, capture):
+    url = site.add("/frame", build_page()).replace("127.0.0.1", host)
+    page = f"<!doctype html><iframe src={url} style='display:block;border:0;width:300px;height:2000px'></iframe>"
+    route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
+    outcome = await job(page, output=capture, viewport=VIEWPORT, route=route)
+    assert (area(GREEN, *render(outcome)), outcome.warnings) == (ALL_SIX, [])
+
+
+async def test_what_an_iframe_never_shows_stays_hidden_and_the_page_is_scrolled_back(job, site):
+    url = site.add("/frame", "<p style='margin-top:900px;opacity:0;background:red'>Never</p><script></script>")
+    steps = [{"do": "screenshot", "full_page": True}, evaluate("scrollY")]
+    page = f"<!doctype html><iframe src={url} height=2000></iframe>"
+    outcome = await job(page, steps=steps, output=FULL_PAGE, viewport=VIEWPORT)
+    assert (area(RED, *render(outcome)), result(outcome), outcome.warnings) == (0, {"value": 0}, [])
