@@ -111,10 +111,31 @@ _TRACK_PROGRESS = """
     if (isSetback) candidate.setbacks = (candidate.setbacks ?? 0) + 1;
   };
   const isEndless = ({setbacks}) => setbacks >= 3;
+  // Find the elements that rotate, or go back and forth, with no scrolling. Stop watching each one that stands still.
+  const findLooping = async (candidates, nextFrame, maxMs) => {
+    const looping = new Set(), until = performance.now() + maxMs;
+    let watched = candidates.map(candidate => ({candidate, last: candidate.before, steps: [], stillFrames: 0}));
+    while (watched.length && performance.now() < until) {
+      await nextFrame();
+      watched = watched.filter(entry => {
+        const {candidate, last, steps} = entry, now = entry.last = read(candidate.element);
+        if (JSON.stringify(now) === JSON.stringify(last)) return ++entry.stillFrames < 3;
+        entry.stillFrames = 0;
+        const step = getDistance(now) - getDistance(last);
+        const hasTurned = now.rotate !== last.rotate
+          || new DOMMatrix(now.transform).b !== new DOMMatrix(last.transform).b;
+        steps.push(Math.abs(step) > 1e-4 ? Math.sign(step) : hasTurned && !candidate.isOut ? 0 : null);
+        const count = direction => steps.filter(one => one === direction).length;
+        if (count(0) >= 5 || count(1) >= 3 && count(-1) >= 3) looping.add(candidate);
+        return !looping.has(candidate);
+      });
+    }
+    return looping;
+  };
 """
 _REVEAL = f"""async maxMs => {{
   {OVERRIDES}{_FIND_CANDIDATES}{_TRACK_PROGRESS}
-  const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500;
+  const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500, MAX_LOOP_MS = 1200;
   const MAX_FAILED_STOPS = 4, MAX_FAILURES_OF_KIND = 2;
   overrides.stopWatching?.();
   const isFrame = window !== parent;
@@ -158,6 +179,8 @@ _REVEAL = f"""async maxMs => {{
     while (candidates[end]?.y <= untilY) end++;
     return candidates.slice(first, end).filter(({{isDone}}) => !isDone);
   }};
+  const looping = await findLooping(candidates.filter(({{isChanged}}) => isChanged), nextFrame, MAX_LOOP_MS);
+  for (const candidate of looping) candidate.isDone = true;
   let index = 0;
   for (; index < candidates.length && performance.now() < deadline; index++) {{
     const first = candidates[index];

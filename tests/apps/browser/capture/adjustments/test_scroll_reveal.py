@@ -72,11 +72,12 @@ async def test_the_header_is_as_at_the_top_and_what_scrolling_does_not_show_stay
     assert result(outcome) == {"value": [700, 0]}
 
 
+@pytest.mark.parametrize("condition", ["true", "scrollY > 1000"], ids=["always", "only near the viewport"])
 @pytest.mark.parametrize("change", ["transform = `rotate(${count}deg)`", "opacity = 0.5 + 0.4 * Math.sin(count / 4)"])
-async def test_an_element_that_a_script_animates_endlessly_is_not_waited_for(job, change):
+async def test_an_element_that_a_script_animates_endlessly_is_not_waited_for(job, change, condition):
     page = f"""<!doctype html><p style=height:2000px></p><div id=icon style=width:60px;height:60px>Icon</div>
     <p style=height:2000px></p><script>var count = 0, framesInView = 0; (function step() {{
-      requestAnimationFrame(step); count++; icon.style.{change};
+      requestAnimationFrame(step); count++; if ({condition}) icon.style.{change};
       framesInView += scrollY > 1600 && scrollY < 2100 }})()</script>"""
     steps = [{"do": "screenshot", "full_page": True}, evaluate("framesInView")]
     assert result(await job(page, steps=steps, viewport=VIEWPORT))["value"] < 100
