@@ -66,7 +66,7 @@ class Results:
 
     def _compare(self, series: str, tool: str, target: Target, capture: Capture) -> str | None:
         image = comparison.to_image(capture.content)
-        if difference := comparison.describe_difference(image, self._references.read_image(tool, target)):
+        if difference := self._references.describe_difference(tool, target, image):
             folder = self._mismatches / series
             folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / f"{target.name}-round-{len(self._select(series, target)) + 1}.png")

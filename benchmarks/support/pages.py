@@ -64,13 +64,13 @@ def _after_a_second(_: Visit) -> Reply:
 def _serve() -> None:
     """Serve the pages. `/report` is CPU-bound. `/app` is the same, but its load event waits a second for the server.
 
-    `/lively` is `/report` with a callback, so Loadline waits to see whether it redirects.
+    `/lively` is `/report` with an event listener and a long timer, for neither of which Loadline should wait.
     `/booking` is a form that posts to `/booked`, which shows the submitted values above the table of `/report`.
     """
     with Site() as site:
         site.add("/report", _REPORT)
         site.add("/app", f"{_REPORT}<script src=/app.js></script>")
-        site.add("/lively", f"{_REPORT}<script>onresize = () => 0</script>")
+        site.add("/lively", f"{_REPORT}<script>onresize = () => 0; setTimeout(() => 0, 60000)</script>")
         site.add("/booking", _BOOKING_FORM)
         site.add("/booked", _confirm_booking)
         style = "body { font-family: sans-serif } td { border: 1px solid #ccc; padding: 4px }"
