@@ -13,14 +13,18 @@ async (queryEvent, answerEvent, query, afterFrame) => {
   const getPlace = node =>
     node ? `${getPlace(node.parentElement)} ${node.nodeName}${node.getAttribute?.("id")?.replace(/\d/g, "") ?? ""}` : "";
   const getSize = node => (node.textContent?.length ?? 0) + (node.nodeType === Node.ELEMENT_NODE);
-  const showsValue = (node, attribute) => attribute
-    ? attribute === "value" || attribute === "style" && Boolean(node.style.width || node.style.height)
-    : !node.firstElementChild && /^\D{0,20}\d[\d.,\s]{0,9}\D{0,20}$/.test(node.textContent);
-  const dom = globalThis.domChanges ??= {count: 0, values: 0, size: 0, nodes: 0, places: new Set(), seen: new WeakMap()};
+  const getValue = (node, attribute) => {
+    if (attribute === "style") return `${node.style?.width} ${node.style?.height}`;
+    if (attribute) return attribute === "value" ? node.getAttribute(attribute) : undefined;
+    return node.firstElementChild ? undefined : /^\D{0,20}(\d[\d.,\s]{0,9})\D{0,20}$/.exec(node.textContent)?.[1];
+  };
+  const dom = globalThis.domChanges ??=
+    {count: 0, valueChanges: 0, size: 0, nodes: 0, places: new Set(), seen: new WeakMap(), values: new WeakMap()};
   dom.record ??= records => {
     for (const {target, attributeName, addedNodes, removedNodes, oldValue, type} of records) {
       dom.count++;
-      dom.values += showsValue(target, attributeName);
+      const value = getValue(target, attributeName);
+      if (value !== undefined && value !== dom.values.get(target)) dom.values.set(target, value), dom.valueChanges++;
       for (const node of addedNodes) dom.size += getSize(node);
       for (const node of removedNodes) dom.size -= getSize(node);
       if (type === "characterData") dom.size += target.length - oldValue.length;
@@ -39,7 +43,7 @@ async (queryEvent, answerEvent, query, afterFrame) => {
   return {
     ...scripts,
     mutations: dom.count,
-    value_changes: dom.values,
+    value_changes: dom.valueChanges,
     mutated_nodes: dom.nodes,
     mutated_places: dom.places.size,
     content_size: dom.size,
