@@ -128,8 +128,8 @@ class CaptureExecutor:
         self.tab.settling.begin_capture(options)
 
     def _has_just_waited(self) -> bool:
-        """Return true if the last thing before this capture was a condition of the job's own."""
-        return bool(self._work.wait_for)
+        """Return true if the step before this capture waited for an element or a text."""
+        return False
 
     def _build_adjuster(self) -> PageAdjuster:
         return PageAdjuster(self.tab, self._work.hide)

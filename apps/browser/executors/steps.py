@@ -73,7 +73,7 @@ class StepsExecutor(AttachedExecutor):
 
     def _has_just_waited(self) -> bool:
         step = self._get_previous_step()
-        return isinstance(step, steps.WaitFor | steps.Expect) if step else super()._has_just_waited()
+        return isinstance(step, steps.WaitFor | steps.Expect) and bool(step.selector or step.text)
 
     def _get_previous_step(self) -> Step | None:
         finished = self._work.steps[: self.step_number - 1] if self.step_number else self._work.steps

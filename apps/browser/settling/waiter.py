@@ -37,7 +37,7 @@ class CaptureOptions:
     may_skip_time: bool = False
     """No step follows. A later one could notice that the page's clocks are ahead of its events."""
     follows_own_wait: bool = False
-    """The job has just waited for something. That may be a notice which a timer will remove."""
+    """A step has just waited for an element. That may be a notice which a timer will remove."""
 
 
 class SettleWaiter:

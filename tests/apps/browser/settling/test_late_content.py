@@ -174,6 +174,10 @@ async def test_a_capture_after_steps_waits_too(job):
     assert shown(await job(page, steps=[click("#a")], output="content")) == "Data"
 
 
+async def test_a_capture_after_the_job_s_wait_for_waits_too(job):
+    assert shown(await job(app("setTimeout(show, 1900, 'Data')"), wait_for="#a", output="content")) == "Data"
+
+
 async def test_an_extract_step_on_a_new_page_waits_too(job, site):
     extract = {"do": "extract", "selector": "#a"}
     steps = [extract | {"as": "first"}, {"do": "goto", "url": site.url()}, extract | {"as": "second"}]
