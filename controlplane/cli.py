@@ -36,9 +36,10 @@ _NEED_KEYS = {"apply", "export", "identity", "retry", "submit", "measure", "limi
 
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "controlplane.settings"
-    if not _OPEN_OWN_DATA.intersection(sys.argv[1:2]):
-        # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
-        os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None)
+    # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
+    if not _OPEN_OWN_DATA.intersection(sys.argv[1:2]) and os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None):
+        # A forked child would still have it in /proc/PID/environ, so start again without it.
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     os.environ["SPT_NOENV"] = "1"  # or setproctitle would write process titles over /proc/PID/environ
     open_files.raise_limit()  # before the database, workers and browsers start, since they inherit it
     # By default SIGTERM skips every `finally`, which would leave a database that this command started running.

@@ -48,8 +48,7 @@ class ForkedProcess:
             target()
 
         try:
-            # The child closes descriptors. If it collected an object that had one, it would close that number again.
-            gc.freeze()
+            gc.freeze()  # the child must not finalise the parent's objects
             self._process = multiprocessing.get_context("fork").Process(target=run, name=title)
             self._process.start()
         finally:
@@ -73,13 +72,18 @@ def _reset_signal_handlers() -> None:
 
 
 def _replace_descriptors(stdin: int | None) -> None:
-    """Keep only the standard streams. An inherited file lock or socket would otherwise outlive the parent."""
-    os.dup2(os.open(os.devnull, os.O_RDONLY) if stdin is None else stdin, _STDIN)
+    """Keep only the standard streams. An inherited file lock or socket would otherwise outlive the parent.
+
+    The others become /dev/null. If they were closed, their numbers would be used again, and an inherited object,
+    such as a pooled connection to S3, would then write to or close another's descriptor.
+    """
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null if stdin is None else stdin, _STDIN)
     sys.stdin = os.fdopen(_STDIN, closefd=False)
     for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208 (the names are numbers)
-        if descriptor > 2:
-            with contextlib.suppress(OSError):  # the listing's own descriptor is closed already
-                os.close(descriptor)
+        if descriptor > 2 and descriptor != null:
+            os.dup2(null, descriptor, inheritable=False)
+    os.close(null)
 
 
 def _set_title(title: str) -> None:

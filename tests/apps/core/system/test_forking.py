@@ -28,7 +28,8 @@ child = ForkedProcess("child", lambda: sys.stdin.read(), stdin=reader)
 os.kill(child.pid, signal.SIGTERM)  # at once, before the child may have reset the handler
 statuses["terminated"] = child.wait()
 statuses["refused"] = ForkedProcess("child", lambda: sys.exit("No.")).wait()
-statuses["with_the_lock"] = ForkedProcess("child", lambda: sys.exit(os.path.exists(f"/dev/fd/{lock.fileno()}"))).wait()
+is_null = lambda: os.path.samestat(os.fstat(lock.fileno()), os.stat(os.devnull))  # its number stays taken
+statuses["with_the_lock"] = ForkedProcess("child", lambda: sys.exit(not is_null())).wait()
 print(json.dumps(statuses))
 """
 
