@@ -69,8 +69,7 @@ class HttpAuth(Model):
 
 def split_credentials(href: str) -> tuple[str, Credentials | None]:
     """Return a URL without its user name and password, and those two if it has either."""
-    url = URL(href)
-    if not (url.username or url.password):
+    if not URL.can_parse(href) or not ((url := URL(href)).username or url.password):
         return href, None
     credentials = Credentials(unquote(url.username), unquote(url.password))
     url.username = url.password = ""
