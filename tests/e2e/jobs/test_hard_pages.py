@@ -135,7 +135,9 @@ def hard_cases(site, deaf, secure):
             at(script("for (let n = 0; n < 20; n++) open()")), "policy limit_exceeded", names="`pages`"
         ),
         "logs": Case(at(script(f"{FLOOD}; new Worker('/flood.js')"), wait_for={"ms": 1500}), shows=green),
-        "polls": Case(at(script("setInterval(() => fetch('/green'), 200); fetch('/held')")), shows=green),
+        "polls": Case(
+            at(script("setInterval(() => fetch('/green'), 200); fetch('/held')")), None, "not_settled", green
+        ),
         "lacks its font": Case(at(coloured(GREEN, font)), None, "resource_failed", green),
         "is tall": Case(at(bands(80_000), **whole), shows=has_bands(80)),
         "is a tall JPEG": Case(
