@@ -75,7 +75,7 @@ def _replace_descriptors(stdin: int | None) -> None:
     """Keep only the standard streams. An inherited file lock or socket would otherwise outlive the parent.
 
     The others become /dev/null. If they were closed, their numbers would be used again, and an inherited object,
-    such as a pooled connection to S3, would then write to or close another's descriptor.
+    such as a memory map of `multiprocessing`, would close another's descriptor when it is freed.
     """
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null if stdin is None else stdin, _STDIN)
