@@ -37,7 +37,8 @@ _NEED_KEYS = {"apply", "export", "identity", "retry", "submit", "measure", "limi
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "controlplane.settings"
     # Only `backup` and `restore` use it. Workers, Python jobs and PostgreSQL must not inherit it.
-    if not _OPEN_OWN_DATA.intersection(sys.argv[1:2]) and os.environ.pop("LOADLINE_BACKUP_PASSPHRASE", None):
+    if not _OPEN_OWN_DATA.intersection(sys.argv[1:2]) and "LOADLINE_BACKUP_PASSPHRASE" in os.environ:
+        del os.environ["LOADLINE_BACKUP_PASSPHRASE"]
         # A forked child would still have it in /proc/PID/environ, so start again without it.
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
     os.environ["SPT_NOENV"] = "1"  # or setproctitle would write process titles over /proc/PID/environ
