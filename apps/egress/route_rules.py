@@ -25,6 +25,8 @@ class RouteRules:
     proxy: str = field(default="", repr=False)
     """The whole URL, with its credentials."""
     proxy_resolves: bool = False
+    trusted_cas: str = field(default="", repr=False)
+    """Certificates in PEM format, which this route trusts besides the public authorities."""
 
 
 class DestinationDenied(Exception):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from apps.egress.route_rules import RouteRules
+from apps.egress.tls.client_certificate import ClientCertificate
 from apps.jobspec.login import Login
 from apps.jobspec.work import Work
 
@@ -37,6 +38,8 @@ class DeviceProfile:
     """Empty for the browser's own."""
     latitude: float | None = None
     longitude: float | None = None
+    mobile: bool = False
+    touch: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,14 @@ class AttemptSpec:
     route: RouteRules
     timeout_s: float = 30
     bundle: HtmlBundle | None = None
+    uploads: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """The assets that `upload` steps name."""
     device: DeviceProfile = field(default_factory=DeviceProfile)
     limits: JobLimits = field(default_factory=JobLimits)
     session: dict[str, Any] | None = field(default=None, repr=False)
     """An identity's storage, empty before its first login; None for a job without an identity."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    client_certificates: tuple[ClientCertificate, ...] = field(default=(), repr=False)
     login: Login | None = field(default=None, repr=False)
     is_session_in_doubt: bool = False
     """The session is new, or the site may have issued a newer one."""

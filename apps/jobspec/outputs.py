@@ -101,12 +101,12 @@ class ScreenshotOptions(Model):
     """Capture the first element that matches."""
     clip: Clip | None = None
     """Capture this rectangle."""
-    format: Literal["png", "jpeg"] = "png"
+    format: Literal["png", "jpeg", "webp"] = "png"
     """The image's format."""
     quality: Annotated[int, Field(ge=0, le=100)] | None = None
-    """For JPEG only; 80 by default."""
+    """For JPEG and WebP; 80 by default."""
     omit_background: bool = False
-    """For PNG only: leave transparent what the page does not paint."""
+    """For PNG and WebP: leave transparent what the page does not paint."""
     animations: Animations = "disabled"
     """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
 
@@ -114,10 +114,10 @@ class ScreenshotOptions(Model):
     def _check_options(self) -> Self:
         self.allow_one("full_page", "selector")
         self.allow_one("clip", "selector")
-        if self.quality is not None and self.format != "jpeg":
-            raise ValueError('`quality` needs `format` to be "jpeg".')
-        if self.omit_background and self.format != "png":
-            raise ValueError('`omit_background` needs `format` to be "png".')
+        if self.quality is not None and self.format == "png":
+            raise ValueError('`quality` needs `format` to be "jpeg" or "webp".')
+        if self.omit_background and self.format == "jpeg":
+            raise ValueError('`omit_background` needs `format` to be "png" or "webp".')
         return self
 
 

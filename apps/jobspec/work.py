@@ -87,6 +87,8 @@ class Work(Model):
     """More origins that get `headers` and `auth`, such as an API's, or those of the images in `html`."""
     block: Annotated[list[ResourceType], Field(max_length=20)] = []
     """Types of resource that are not loaded."""
+    javascript: bool = True
+    """If false, the page's own scripts do not run, and its `<noscript>` elements are shown."""
     hide: Annotated[list[Selector], Field(max_length=100)] = []
     """Selectors of elements to leave out of every capture."""
     media: Literal["screen", "print"] | None = None

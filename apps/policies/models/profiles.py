@@ -21,6 +21,8 @@ class Profile(NamedModel):
     user_agent = models.CharField(max_length=500, blank=True)
     latitude = models.FloatField(null=True, blank=True)
     longitude = models.FloatField(null=True, blank=True)
+    mobile = models.BooleanField(default=DeviceProfile.mobile)
+    touch = models.BooleanField(default=DeviceProfile.touch)
 
     def device(self) -> DeviceProfile:
         return DeviceProfile(**{field.name: getattr(self, field.name) for field in dataclasses.fields(DeviceProfile)})

@@ -22,6 +22,7 @@ class Route(NamedModel):
     proxy_address = models.CharField(max_length=300, blank=True, help_text="The proxy without its credentials.")
     sealed_proxy = models.BinaryField(null=True)
     proxy_resolves = models.BooleanField(default=False)
+    trusted_cas = models.TextField(blank=True, help_text="Certificates in PEM format.")
     max_jobs = models.PositiveIntegerField(null=True, blank=True)
     max_starts_per_minute = models.PositiveIntegerField(null=True, blank=True)
 
@@ -50,4 +51,5 @@ class Route(NamedModel):
             deny=tuple(self.deny),
             proxy=encryption.decrypt(self.sealed_proxy, self.seal_place) if self.sealed_proxy else "",
             proxy_resolves=self.proxy_resolves,
+            trusted_cas=self.trusted_cas,
         )
