@@ -1,4 +1,4 @@
-"""Identities, and their encrypted sessions and secrets."""
+"""Identities, and their encrypted sessions, secrets and client certificates."""
 
 from django.db import models
 from django.db.models.functions import Now
@@ -52,6 +52,9 @@ class Secret(models.Model):
     key = models.CharField(max_length=63)
     sealed = models.BinaryField()
     set_at = models.DateTimeField(db_default=Now())
+    totp_used_until = models.DateTimeField(
+        null=True, blank=True, help_text="When the last one-time code that was made from this secret expires."
+    )
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["identity", "key"], name="one_secret_per_key")]
@@ -62,3 +65,26 @@ class Secret(models.Model):
     @property
     def seal_place(self) -> str:
         return f"secret {self.key} of identity {self.identity_id}"
+
+
+class StoredCertificate(models.Model):
+    """The client certificate that an identity offers to one origin. A certificate has a row for each of its origins."""
+
+    identity = models.ForeignKey(Identity, models.CASCADE, related_name="certificates")
+    origin = models.TextField()
+    sealed = models.BinaryField(help_text="The certificate chain and the private key.")
+    subject = models.TextField()
+    issuer = models.TextField()
+    fingerprint = models.CharField(max_length=64, help_text="The certificate's SHA-256 digest, in hexadecimal.")
+    expires_at = models.DateTimeField()
+    set_at = models.DateTimeField(db_default=Now())
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["identity", "origin"], name="one_certificate_per_origin")]
+
+    def __str__(self) -> str:
+        return f"{self.identity} for {self.origin}"
+
+    @property
+    def seal_place(self) -> str:
+        return f"client certificate of identity {self.identity_id} for {self.origin}"
