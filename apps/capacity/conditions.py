@@ -1,6 +1,5 @@
 """Record the conditions under which evidence was gathered, and find what has changed since."""
 
-import dataclasses
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, Protocol
@@ -47,7 +46,7 @@ def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dic
     route_rules = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
     facts: dict[str, tuple[object, Any]] = {
         "representative": (trials.describe_job(job), [job, workload_class.function, workload_class.login]),
-        "profile": (profile, profile and [profile.name, dataclasses.asdict(profile.device())]),
+        "profile": (profile, profile and [profile.name, profile.device().to_json()]),
         "route": (route, route and [route.name, route_rules, route.max_jobs, route.max_starts_per_minute]),
         "isolation": (policy, [policy.boundary, workload_class.pool, policy.require_sandbox]),
     }

@@ -1,7 +1,7 @@
 """The input of one attempt: the work, with its route, profile, limits and identity."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from apps.egress.route_rules import RouteRules
@@ -39,7 +39,12 @@ class DeviceProfile:
     latitude: float | None = None
     longitude: float | None = None
     mobile: bool = False
+    """Pages are laid out as on a phone, by their `<meta name="viewport">`."""
     touch: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the form that is stored in assignments and digested in evidence. It omits flags that are off."""
+        return {name: value for name, value in asdict(self).items() if value is not False}
 
 
 @dataclass(frozen=True)

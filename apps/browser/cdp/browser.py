@@ -1,5 +1,6 @@
 """The browser target: it creates contexts, and hands each new page, worker and download to its context."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -33,6 +34,7 @@ class Browser:
         """Open a context. Without a proxy of its own it has the browser's, which reaches nothing."""
         proxy = {"proxyServer": proxy_url, "proxyBypassList": "<-loopback>"} if proxy_url else {}
         context_id = (await self.session.send("Target.createBrowserContext", proxy))["browserContextId"]
+        device = replace(device, user_agent=emulation.get_user_agent(device, self.version))
         context = BrowserContext(self.session, context_id, device, init_script, self.is_headless_shell)
         self.contexts.append(context)
         context.on("close", lambda: self.contexts.remove(context))

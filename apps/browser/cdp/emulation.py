@@ -25,17 +25,32 @@ _PLATFORMS = (
     ("Linux", r"(?i)linux()"),
     ("Windows", r"()"),
 )
+# Chrome sends this on every Android phone, whatever its model and its version of Android.
+_ANDROID_USER_AGENT = (
+    "Mozilla/5.0 (Linux; Android 10; K) AppleWebKit/537.36 (KHTML, like Gecko) "
+    "Chrome/{major}.0.0.0 Mobile Safari/537.36"
+)
+
+
+def get_user_agent(device: DeviceProfile, browser_version: str) -> str:
+    """Return the user agent to send, or "" for the browser's own. A mobile profile defaults to Chrome for Android."""
+    if device.user_agent or not device.mobile:
+        return device.user_agent
+    return _ANDROID_USER_AGENT.format(major=browser_version.partition(".")[0])
 
 
 def build_metrics(device: DeviceProfile) -> Params:
+    orientation, angle = "landscapePrimary", 0
+    if device.mobile:
+        orientation, angle = ("landscapePrimary", 90) if device.width > device.height else ("portraitPrimary", 0)
     return {
         "width": device.width,
         "height": device.height,
         "screenWidth": device.width,
         "screenHeight": device.height,
         "deviceScaleFactor": device.scale,
-        "mobile": False,
-        "screenOrientation": {"type": "landscapePrimary", "angle": 0},
+        "mobile": device.mobile,
+        "screenOrientation": {"type": orientation, "angle": angle},
     }
 
 
@@ -53,7 +68,7 @@ def build_media(device: DeviceProfile) -> Params:
 def iter_commands(device: DeviceProfile, target: Target) -> Iterator[Command]:
     agent: Params = {"userAgent": device.user_agent, "acceptLanguage": device.locale}
     if device.user_agent:
-        agent["userAgentMetadata"] = _build_client_hints(device.user_agent)
+        agent["userAgentMetadata"] = _build_client_hints(device.user_agent, device.mobile)
     yield "Emulation.setUserAgentOverride", agent
     # These two apply to a whole process, and fail harmlessly for the second target in it.
     yield "Emulation.setLocaleOverride", {"locale": device.locale}
@@ -62,6 +77,8 @@ def iter_commands(device: DeviceProfile, target: Target) -> Iterator[Command]:
         return
     yield "Page.setFontFamilies", {"fontFamilies": dict(zip(_GENERIC_FAMILIES, _FONT_FAMILIES, strict=True))}
     yield "Emulation.setEmulatedMedia", target.page.media
+    if device.touch:
+        yield "Emulation.setTouchEmulationEnabled", {"enabled": True}
     if target.type == "page":
         yield "Emulation.setFocusEmulationEnabled", {"enabled": True}
         yield "Emulation.setDeviceMetricsOverride", target.page.metrics
@@ -84,7 +101,7 @@ def get_position(device: DeviceProfile) -> Params | None:
     return {"latitude": device.latitude, "longitude": device.longitude, "accuracy": 0}
 
 
-def _build_client_hints(user_agent: str) -> Params:
+def _build_client_hints(user_agent: str, is_mobile: bool) -> Params:
     """Return client hints that agree with the user agent. Without them Chromium would send none."""
     platform, version = next(
         (name, match[1]) for name, pattern in _PLATFORMS if (match := re.search(pattern, user_agent))
@@ -98,5 +115,5 @@ def _build_client_hints(user_agent: str) -> Params:
         "platformVersion": version,
         "architecture": architecture,
         "model": "",
-        "mobile": False,
+        "mobile": is_mobile,
     }

@@ -1,6 +1,5 @@
 """Starting an attempt: check policy again, bind the assignment, and create the lease."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from datetime import datetime
@@ -129,7 +128,7 @@ def _build_assignment(job: Job, route: Route, device: DeviceProfile) -> dict[str
     """Return the assignment. A retry reuses the first attempt's, and fails if its route or profile has changed."""
     assignment = {
         "profile": job.profile.name,
-        "device": dataclasses.asdict(device),
+        "device": device.to_json(),
         "region": job.region.name,
         "route": route.name,
         "identity": job.identity.name if job.identity else None,

@@ -79,6 +79,10 @@ class ProfileEntry(PolicyEntry):
     viewport: ProfileViewport = ProfileViewport()
     scale: Annotated[float, Field(ge=0.1, le=8)] = DeviceProfile.scale
     """Device pixels per CSS pixel."""
+    mobile: bool = DeviceProfile.mobile
+    """Lay pages out as a phone does, by their meta viewport."""
+    touch: bool = DeviceProfile.touch
+    """A touch screen in place of a mouse."""
     color_scheme: Literal["light", "dark", "no-preference"] = "light"
     user_agent: UserAgent = DeviceProfile.user_agent
     """Empty for the browser's own."""
@@ -92,7 +96,7 @@ class ProfileKind(EntryKind[Profile]):
     columns = {
         **{name: name for name in ("locale", "timezone")},
         **{f"viewport.{name}": name for name in ("width", "height")},
-        **{name: name for name in ("scale", "color_scheme", "user_agent")},
+        **{name: name for name in ("scale", "mobile", "touch", "color_scheme", "user_agent")},
         **{f"geolocation.{name}": name for name in ("latitude", "longitude")},
     }
     built_in = (profile_approvals.DEFAULT_PROFILE,)

@@ -45,6 +45,8 @@ class ProfileAdmin(EntryAdmin):
     layout = {
         "Profile": {"locale": "Locale", "timezone": "Time zone", "color_scheme": "Colour scheme"},
         "Device": {
+            "mobile": "Mobile",
+            "touch": "Touch screen",
             "viewport.width": "Width (CSS pixels)",
             "viewport.height": "Height (CSS pixels)",
             "scale": "Scale",
