@@ -1,4 +1,4 @@
-"""What a job can capture: a screenshot, a PDF or the page's HTML."""
+"""What a job can capture: a screenshot, a PDF or the page's content."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +22,9 @@ PAPER_INCHES = {
 }
 _PER_INCH = {"px": 96, "pt": 72, "in": 1, "cm": 2.54, "mm": 25.4}
 _LENGTH = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(px|pt|in|cm|mm)?")
-_MAX_INCHES = 200
+MAX_PAPER_INCHES = 200
+"""The longest side that a PDF page can have."""
+MAX_METADATA_LENGTH = 4096
 
 
 def to_inches(length: float | str) -> float:
@@ -53,8 +55,10 @@ def get_margin_error(margins: dict[str, float], paper: tuple[float, float]) -> s
 def _validate_length(value: Any) -> float | str:
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise ValueError('Must be a number of pixels, or a length such as "2cm".')
-    if not (0 <= to_inches(value) <= _MAX_INCHES if isinstance(value, str) else 0 <= value <= _MAX_INCHES * 96):
-        raise ValueError(f"Must be between 0 and {_MAX_INCHES} inches.")
+    if not (
+        0 <= to_inches(value) <= MAX_PAPER_INCHES if isinstance(value, str) else 0 <= value <= MAX_PAPER_INCHES * 96
+    ):
+        raise ValueError(f"Must be between 0 and {MAX_PAPER_INCHES} inches.")
     return value
 
 
@@ -137,6 +141,29 @@ def _expand_margin(value: Any) -> Any:
 Margins = Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)]
 
 
+MetadataText = Annotated[str, Field(max_length=MAX_METADATA_LENGTH)]
+
+
+def _join_keywords(value: Any) -> Any:
+    is_list_of_text = isinstance(value, list) and all(isinstance(keyword, str) for keyword in value)
+    return ", ".join(value) if is_list_of_text else value
+
+
+class PdfMetadata(Model):
+    """The PDF's document properties. An empty text leaves one out."""
+
+    title: MetadataText | None = None
+    """By default the document's `<title>`."""
+    author: MetadataText | None = None
+    """By default the document's `<meta name="author">`."""
+    subject: MetadataText | None = None
+    """What the document is about."""
+    keywords: (
+        Annotated[MetadataText, BeforeValidator(_join_keywords, json_schema_input_type=str | list[str])] | None
+    ) = None
+    """One text, or a list, which is joined with commas."""
+
+
 class PdfOptions(Model):
     format: Paper | None = None
     """The paper. By default the page's CSS `@page` size, or else A4."""
@@ -158,6 +185,14 @@ class PdfOptions(Model):
     """The scale of the content on the paper. By default 1, or less if the content is wider than the paper."""
     page_ranges: Annotated[str, Field(max_length=1000), AfterValidator(_validate_page_ranges)] | None = None
     """The pages to keep, such as "1-3, 5"."""
+    single_page: bool = False
+    """Print one page that has the paper's width and is as long as the content."""
+    tagged: bool = False
+    """Include the document's structure and language, for screen readers."""
+    outline: bool = False
+    """Include bookmarks for the headings. Chromium builds them from the tags, so the PDF is tagged too."""
+    metadata: PdfMetadata | None = None
+    """The title, author, subject and keywords."""
     animations: Animations = "disabled"
     """Animations and transitions that have an end are taken to it first; "allow" captures them as they are."""
 
@@ -166,9 +201,14 @@ class PdfOptions(Model):
         if (self.width is None) != (self.height is None):
             raise ValueError("Give both `width` and `height`, or neither.")
         self.allow_one("format", "width")
+        self.allow_one("single_page", "page_ranges")
         if self.paper and (fault := get_margin_error(self.margins, self.paper)):
             raise ValueError(fault)
         return self
+
+    @property
+    def is_tagged(self) -> bool:
+        return self.tagged or self.outline
 
     @property
     def paper(self) -> tuple[float, float] | None:
@@ -196,9 +236,11 @@ class Pdf(PdfOptions):
 
 
 class Content(Model):
-    """The page's HTML, after its scripts have run."""
+    """The page's content, after its scripts have run."""
 
     type: Literal["content"]
+    format: Literal["html", "text", "markdown"] = "html"
+    """The whole HTML, or what a reader sees as plain text or Markdown."""
 
 
 def _expand_output_name(value: Any) -> Any:

@@ -149,19 +149,19 @@ def _plan_masking(page: dict[str, Any], redact: Redactor) -> dict[str, list[Any]
             for start, text in zip(starts, run, strict=False):
                 spans += [(start + first, start + last) for first, last in redact.find_spans(text)]
         matched |= {joined[start:end] for start, end in spans}
-        masked = _replace_with_dots(joined, spans)
+        masked = replace_with_dots(joined, spans)
         parts = (masked[start:end] for start, end in itertools.pairwise(starts))
         texts += [[number, index, part] for index, part in enumerate(parts) if part != run[index]]
     attributes = ((index, text, redact.find_spans(text)) for index, text in enumerate(page["attributes"]))
     return {
         "texts": texts,
         "found": sorted(matched, key=len, reverse=True),
-        "attributes": [[index, _replace_with_dots(text, spans)] for index, text, spans in attributes if spans],
+        "attributes": [[index, replace_with_dots(text, spans)] for index, text, spans in attributes if spans],
         "fields": [index for index, (text, typed) in enumerate(page["fields"]) if typed or redact.find_spans(text)],
     }
 
 
-def _replace_with_dots(text: str, spans: list[tuple[int, int]]) -> str:
+def replace_with_dots(text: str, spans: list[tuple[int, int]]) -> str:
     for start, end in spans:
         text = text[:start] + "•" * (end - start) + text[end:]
     return text

@@ -4,8 +4,9 @@ import asyncio
 from functools import partial
 
 from apps.browser import failures
-from apps.browser.capture import content, pdf
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.content.html import read_html
+from apps.browser.capture.pdf.printing import print_page
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.cdp import javascript
@@ -109,13 +110,13 @@ class CaptureExecutor:
         self._begin_capture(options.animations, is_output)
         await self.tab.wait_for_document()
         adjuster = self._build_adjuster()
-        data = await adjuster.run(partial(pdf.print_page, self.tab, options, self._spec, self._builder, adjuster))
+        data = await adjuster.run(partial(print_page, self.tab, options, self._spec, self._builder, adjuster))
         self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self) -> None:
         self._awaited = "the page"
         await self._wait_for_content(is_output=True)
-        html = await self._build_adjuster().run(partial(content.read_html, self.tab, self._builder))
+        html = await self._build_adjuster().run(partial(read_html, self.tab, self._builder))
         data = self._builder.redact_and_warn(html, "the content").encode()
         self._builder.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
 

@@ -1,14 +1,15 @@
 """Prints a page to PDF. The page's own `@page` rules apply, unless the job overrides them."""
 
+import asyncio
 import base64
 import math
 import re
 from typing import Any
 
-from apps.browser.capture import pdf_header_footer, pdf_iframes, pdf_webgl, print_layout
 from apps.browser.capture.adjustments import fixed_bars
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
+from apps.browser.capture.pdf import header_footer, iframe_pictures, metadata, print_layout, webgl
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.capture.scroll_through import load_whole_page
@@ -32,8 +33,6 @@ _SET_STYLESHEET = """css => {
   sheet.replaceSync(css);
   if (!document.adoptedStyleSheets.includes(sheet)) document.adoptedStyleSheets.push(sheet);
 }"""
-_URL_AND_TITLE = "() => ({url: location.href, title: document.title || location.href})"
-_TITLE = re.compile(rb"/Title (?:\((?:\\.|[^\\)])*\)|<[0-9A-Fa-f]*>)", re.S)
 
 
 async def print_page(
@@ -41,7 +40,7 @@ async def print_page(
 ) -> bytes:
     media = spec.work.media
     templates = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
-    filled = {name: pdf_header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in templates.items()}
+    filled = {name: header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in templates.items()}
     if tab.until == "settled":  # as on a screen first: some charts draw nothing if they start in the print style
         await tab.settling.wait()
     # Set before printing, so that fonts and images that only the print style uses are waited for.
@@ -52,12 +51,13 @@ async def print_page(
     if loaded.has_plugin or has_iframes:
         await warn_about_embedded_pdfs(tab)
     if loaded.has_canvas or has_iframes:
-        await pdf_webgl.prepare_canvases(adjuster.overrides, screenshotter, options.animations)
+        await webgl.prepare_canvases(adjuster.overrides, screenshotter, options.animations)
     if loaded.has_fixed:
         await fixed_bars.watch_printing(adjuster.overrides)
-    await pdf_header_footer.load_fonts(tab, filled.values())
-    redacted = await _redact_url_and_title(tab, builder)
+    await header_footer.load_fonts(tab, filled.values())
     async with mask_secrets(tab, builder, links=True):
+        document = await metadata.read_document_info(tab, options)
+        redacted = _redact_url_and_title(document, builder)
         data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), redacted)
 
     async def print_again(**changed: Any) -> bytes:
@@ -67,22 +67,21 @@ async def print_page(
     if loaded.has_fixed:
         paper_height = _read_paper_size(data)[1] / to_inches(chosen.scale or 1)
         data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, paper_height, print_again)
-    if blank := await pdf_iframes.find_unprintable(tab):
-        data = await pdf_iframes.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
+    if blank := await iframe_pictures.find_unprintable(tab):
+        data = await iframe_pictures.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
     await print_layout.end(tab)
     texts = f"{options.header_template} {options.footer_template}"
-    if "title" in redacted or any(re.search(rf"\b{name}\b", texts) for name in redacted):
+    data, has_secret = await asyncio.to_thread(metadata.update_pdf, data, options, document, builder.redact)
+    if has_secret or any(re.search(rf"\b{name}\b", texts) for name in redacted):
         builder.warn_redacted("a PDF")
-    if "title" in redacted:  # blanked to the same length, since a PDF lists the offset of each object
-        data = _TITLE.sub(lambda title: b" " * len(title[0]), data, count=1)
     if media is None:
         await tab.page.set_media(media="")
     return data
 
 
-async def _redact_url_and_title(tab: Tab, builder: OutcomeBuilder) -> dict[str, str]:
+def _redact_url_and_title(document: metadata.DocumentInfo, builder: OutcomeBuilder) -> dict[str, str]:
     """Return the redacted `url` and `title` of the page, if they hold a secret. An untitled page's title is its URL."""
-    names = await tab.call(_URL_AND_TITLE) if builder.redact else {}
+    names = {"url": document.url, "title": document.title or document.url}
     return {name: redacted for name, text in names.items() if (redacted := builder.redact(text)) != text}
 
 
@@ -139,7 +138,7 @@ def _read_paper_size(pdf: bytes) -> Paper:
 async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str]) -> bytes:
     width, height = paper or orient_paper(PAPER_INCHES["A4"], options.landscape)
     margins = options.margins
-    arguments = await pdf_header_footer.build_print_arguments(tab, options, margins, width, redacted)
+    arguments = await header_footer.build_print_arguments(tab, options, margins, width, redacted)
     # The page's CSS overrides Chromium's print options, so apply ours as CSS too.
     rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
     rules += [f"size:{width}in {height}in !important"] if paper else []
@@ -153,7 +152,8 @@ async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: d
         "printBackground": options.print_background,
         "scale": options.scale or 1,
         "pageRanges": options.page_ranges or "",
-        "generateTaggedPDF": False,
+        "generateTaggedPDF": options.is_tagged,
+        "generateDocumentOutline": options.outline,
         "transferMode": "ReturnAsStream",
     }
     data = await _read_stream(tab, (await tab.session.send("Page.printToPDF", arguments))["stream"])

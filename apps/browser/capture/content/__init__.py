@@ -1,0 +1,1 @@
+"""Reads a page as HTML, plain text or Markdown."""
