@@ -273,10 +273,10 @@ class JobInput(models.Model):
     def summary(self) -> dict[str, Any]:
         """Return the work without its credentials, and the size in bytes of each file that came with it."""
         work = inputs.mask_credentials(self.work)
-        if self.html_bytes is None:
-            return work
         rows = self.assets.values_list("encrypted_name", "size")
         sizes = {self._decrypt_asset_name(name): size for name, size in rows}
+        if self.html_bytes is None:
+            return work | {"asset_bytes": sizes} if sizes else work
         return {**work, "html_bytes": self.html_bytes, "asset_bytes": sizes}
 
     def _decrypt_asset_name(self, encrypted: Binary) -> str:

@@ -13,6 +13,8 @@ from apps.jobspec.steps import Index, Offset, as_list, validate_strict_json
 BLANK = "about:blank"
 MAIN = "main"
 
+_FAKE_PATH = "C:\\fakepath\\"
+"""What a browser puts before the file's name in the `value` of a file input, on every platform."""
 _NEW_TAB = re.compile(r"about:blank|(chrome|edge|brave)://(newtab|new-tab-page(-third-party)?)/?")
 
 
@@ -109,6 +111,11 @@ class RecordedChange(OnElement):
     """In place of `value`: the name of a secret of the job's identity. The job's `secrets` puts it here."""
 
     _require_value_or_secret = field_check(Model.require_one, "value", "secret")
+
+    @property
+    def file_name(self) -> str | None:
+        """Return the name of the file that was chosen, if the step changed a file input."""
+        return self.value.removeprefix(_FAKE_PATH) if self.value and self.value.startswith(_FAKE_PATH) else None
 
 
 class RecordedKey(BaseRecorded):

@@ -97,25 +97,34 @@ class Goto(BaseStep):
     """By default the job's `wait_until`."""
 
 
-class Click(FramedStep):
-    """Clicks an element."""
-
+class PointerStep(FramedStep):
     acts = True
-    do: Literal["click"]
     selector: Selector
     """Must match one element."""
+    position: Position | None = None
+    """By default the element's centre."""
+    force: bool = False
+    """Do not wait for the element to be still, enabled and uncovered."""
+    popup: bool = False
+    """The step opens a window, and the job goes on in that window until it closes."""
+
+
+class Click(PointerStep):
+    """Clicks an element."""
+
+    do: Literal["click"]
     button: Literal["left", "right", "middle"] = "left"
     """The mouse button."""
     click_count: Annotated[int, Field(ge=1, le=3)] = 1
     """2 for a double click."""
     modifiers: Annotated[list[Literal["Alt", "Control", "ControlOrMeta", "Meta", "Shift"]], Field(max_length=5)] = []
     """Keys to hold."""
-    position: Position | None = None
-    """By default the element's centre."""
-    force: bool = False
-    """Do not wait for the element to be still, enabled and uncovered."""
-    popup: bool = False
-    """The click opens a window, and the job goes on in that window until it closes."""
+
+
+class Tap(PointerStep):
+    """Touches an element. The job's profile must have `touch`."""
+
+    do: Literal["tap"]
 
 
 class Fill(FramedStep):
@@ -148,6 +157,17 @@ class Select(FramedStep):
     """The position of an option, from 0."""
 
     _require_one_choice = field_check(Model.require_one, "value", "label", "index")
+
+
+class UploadStep(FramedStep):
+    """Chooses files in a file input, or in the file chooser that a click on the element opens."""
+
+    acts = True
+    do: Literal["upload"]
+    selector: Selector
+    """Must match one element. A file input may be hidden."""
+    files: Annotated[list[Phrase], Field(min_length=1, max_length=1000)]
+    """Names of the job's `assets`."""
 
 
 class Press(FramedStep):
@@ -293,8 +313,10 @@ class Download(FramedStep):
 Step = Annotated[
     Goto
     | Click
+    | Tap
     | Fill
     | Select
+    | UploadStep
     | Press
     | Hover
     | Scroll

@@ -13,7 +13,17 @@ from apps.jobspec.base import LoadState, Model, Selector, Url
 from apps.jobspec.http_auth import HttpAuth, Origin
 from apps.jobspec.outputs import Output
 from apps.jobspec.recording import BLANK, RecordedChange, RecordedNavigate, RecordedStep, Recording
-from apps.jobspec.steps import Condition, Download, Evaluate, Extract, Fill, Goto, Step, validate_strict_json
+from apps.jobspec.steps import (
+    Condition,
+    Download,
+    Evaluate,
+    Extract,
+    Fill,
+    Goto,
+    Step,
+    UploadStep,
+    validate_strict_json,
+)
 
 _FORBIDDEN_HEADERS = re.compile(
     r"host|connection|content-length|transfer-encoding|keep-alive|te|trailer|upgrade|cookie2|set-cookie|proxy-.*", re.I
@@ -141,6 +151,17 @@ class Work(Model):
             elif isinstance(step, RecordedNavigate) and step.url != BLANK:
                 urls.append((("recording", "steps", index, "url"), step.url))
         return urls
+
+    @property
+    def uploads(self) -> list[tuple[FieldPath, str]]:
+        """Return the name of every asset that the steps upload, with its location in the job's JSON."""
+        names: list[tuple[FieldPath, str]] = []
+        for index, step in enumerate(self.all_steps):
+            if isinstance(step, UploadStep):
+                names += [(("steps", index, "files", number), name) for number, name in enumerate(step.files)]
+            elif isinstance(step, RecordedChange) and step.file_name:
+                names.append((("recording", "steps", index, "value"), step.file_name))
+        return names
 
     @property
     def named_origins(self) -> set[str]:

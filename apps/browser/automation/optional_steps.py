@@ -32,6 +32,7 @@ _IS_SHOWN = """element => {
   return true;
 }"""
 _IS_ANY_SHOWN = f"elements => elements.some({_IS_SHOWN})"
+_IS_ANY_FILE_INPUT = "elements => elements.some(element => element.matches('input[type=file]'))"
 
 
 async def wait_until_present(is_present: Callable[[], Awaitable[bool]], wait_s: float | None, deadline: float) -> bool:
@@ -64,7 +65,10 @@ async def is_present(step: Step, frame: Frame) -> bool:
                 raise failures.job_failed("step_failed", f"`{selector}` is not a frame.")
             frame = inner
         if selector := getattr(step, "selector", None):
-            return await _has_match(frame.locator(selector), must_be_shown)
+            matches = frame.locator(selector)
+            if isinstance(step, steps.UploadStep) and await matches.evaluate_all(_IS_ANY_FILE_INPUT):
+                return True
+            return await _has_match(matches, must_be_shown)
         if isinstance(step, steps.WaitFor) and step.text:
             return await _has_match(frame.get_by_text(step.text), must_be_shown)
         return True

@@ -165,7 +165,7 @@ async def click_over_cdp(
         await session.send("Input.dispatchMouseEvent", event | {"type": "mouseReleased"})
 
 
-async def tap(session: CdpSession, point: Point, count: int, hold_ms: float, modifiers: int) -> None:
+async def tap(session: CdpSession, point: Point, count: int = 1, hold_ms: float = 0, modifiers: int = 0) -> None:
     """Touch the screen. The end does not wait for the start's response, or a slow page would get a long press."""
     for _ in range(count):
         start = {"type": "touchStart", "touchPoints": [point._asdict()], "modifiers": modifiers}

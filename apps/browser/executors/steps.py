@@ -1,13 +1,14 @@
 """Runs a job's `steps`. It also serves a capture without steps that needs a selector."""
 
+import asyncio
 import contextlib
 import json
 from functools import cached_property, partial
 
-from playwright.async_api import Frame, Locator
+from playwright.async_api import ElementHandle, Frame, Locator
 
 from apps.browser import failures
-from apps.browser.automation import locators, optional_steps, pointer
+from apps.browser.automation import locators, optional_steps, pointer, uploads
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
@@ -21,6 +22,8 @@ from apps.jobspec.recording import RecordedStep
 from apps.jobspec.steps import Step
 
 EXPECT_S = 5
+
+_MAY_CLOSE_WINDOW = (steps.PointerStep, steps.Press, steps.UploadStep)
 
 
 class StepsExecutor(AttachedExecutor):
@@ -59,7 +62,7 @@ class StepsExecutor(AttachedExecutor):
         if isinstance(step, steps.Extract) and self._is_page_untouched():
             await self._wait_for_content()
         # A window may close itself in response to a click, before the click has returned.
-        with suppress_any_if(lambda: page.is_closed and isinstance(step, steps.Click | steps.Press)):
+        with suppress_any_if(lambda: page.is_closed and isinstance(step, _MAY_CLOSE_WINDOW)):
             frame = await self._find_frame(step)
             if selector := getattr(step, "selector", None):
                 self._awaited, self._target = f"`{selector}`", frame.locator(selector)
@@ -97,14 +100,18 @@ class StepsExecutor(AttachedExecutor):
         match step:
             case steps.Goto():
                 await self.tab.goto(step.url, step.wait_until)
-            case steps.Click():
-                await self._click(step, frame, target)
+            case steps.Click() | steps.Tap() if step.popup:
+                await self._open_popup(step, frame, target)
+            case steps.Click() | steps.Tap():
+                await self._click_or_tap(step, frame, target)
             case steps.Fill():
                 if self._work.secret_names:
                     await target.evaluate(MARK_FIELD, bool(step.secret))
                 await target.fill(self._spec.secrets[step.secret] if step.secret else step.value or "")
             case steps.Select():
                 await target.select_option(value=step.value, label=step.label, index=step.index)
+            case steps.UploadStep():
+                await self._upload(step, frame, target)
             case steps.Press():
                 await (target if step.selector else self.window.page.keyboard).press(step.key)
             case steps.Hover():
@@ -156,15 +163,33 @@ class StepsExecutor(AttachedExecutor):
                     return
             await locators.wait_for(target)
 
-    async def _click(self, step: steps.Click, frame: Frame, target: Locator) -> None:
+    async def _click_or_tap(self, step: steps.PointerStep, frame: Frame, target: Locator) -> None:
         options = step.model_dump(include={"button", "click_count", "modifiers", "position", "force"})
-        if not step.popup:
+        if isinstance(step, steps.Tap):
+            await pointer.tap(self.tab.session, await pointer.wait_for_point(target, frame, **options))
+            await pointer.wait_until_handled(frame)
+        else:
             await pointer.click(target, frame, **options)
-            return
+
+    async def _open_popup(self, step: steps.PointerStep, frame: Frame, target: Locator) -> None:
         async with self._playwright.context.expect_page() as opened:
-            await pointer.click(target, frame, **options)
+            await self._click_or_tap(step, frame, target)
             self._awaited, self._target = "a window to open", None
         self._windows.append(await self._playwright.get_window(await opened.value))
+
+    async def _upload(self, step: steps.UploadStep, frame: Frame, target: Locator) -> None:
+        file_input: Locator | ElementHandle = target
+        if await target.evaluate(uploads.IS_FILE_INPUT):
+            self._awaited, self._target = f"`{step.selector}` to be enabled", None
+            while not await target.is_enabled():
+                await asyncio.sleep(conditions.POLL_S)
+        else:
+            async with frame.page.expect_file_chooser() as opened:
+                await pointer.click(target, frame)
+                self._awaited, self._target = f"a file chooser to open after the click on `{step.selector}`", None
+            file_input = (await opened.value).element
+        self._awaited, self._target = "the page to take the files", None
+        await uploads.set_files(file_input, frame, step.files, self._spec.uploads)
 
     async def _click_to_download(self, frame: Frame, target: Locator) -> None:
         await pointer.click(target, frame)

@@ -12,7 +12,7 @@ from playwright.async_api import ElementHandle, Frame
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.tab import Tab
 from apps.browser.recorder import aria_selectors, scripts, selector_ranking
-from apps.jobspec.recording import RecordedElementWait
+from apps.jobspec.recording import RecordedChange, RecordedElementWait, RecordedStep
 
 CATCH_UP_S = 1
 """How long the better alternatives get to match, once a worse one has."""
@@ -36,12 +36,12 @@ class ElementMatch(NamedTuple):
 class ElementSearch:
     """Finds one step's element. It waits for better selectors, since a positional one often matches too early."""
 
-    def __init__(
-        self, chains: list[list[str]], acts: bool, monitor: NetworkMonitor, since: float, limit_s: float | None
-    ) -> None:
-        rank = selector_ranking.rank_for_action if acts else selector_ranking.list_as_recorded
-        self._candidates = rank(chains)
-        self._acts = acts
+    def __init__(self, step: RecordedStep, monitor: NetworkMonitor, since: float, limit_s: float | None) -> None:
+        self.needs_file_input = isinstance(step, RecordedChange) and step.file_name is not None
+        """Only a file input matches, and it may be hidden."""
+        rank = selector_ranking.rank_for_action if step.acts else selector_ranking.list_as_recorded
+        self._candidates = rank(getattr(step, "selectors", []))
+        self._acts = step.acts
         self._monitor = monitor
         self._since = since
         self._latest = time.monotonic() + limit_s / 2 if limit_s else float("inf")
@@ -57,7 +57,7 @@ class ElementSearch:
             return None
         chains = await _prepare_chains(tab, frame, [candidate.chain for candidate in self._candidates])
         kinds = [candidate.kind for candidate in self._candidates]
-        best = await frame.evaluate_handle(scripts.FIND_BEST_MATCH, [chains, kinds])
+        best = await frame.evaluate_handle(scripts.FIND_BEST_MATCH, [chains, kinds, self.needs_file_input])
         try:
             count, misses = await best.evaluate("best => [best.count, best.misses]")
             if not count or (self._acts and count > 1 and misses[0]):

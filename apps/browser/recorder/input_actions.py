@@ -88,7 +88,11 @@ class InputActions:
             same_frame = self.clicked and await self.clicked.owner_frame() is await element.owner_frame()
             expected = await element.evaluate(scripts.SET_CHECKED, [value, self.clicked if same_frame else None])
         elif field_type == "file":
-            raise job_failed("step_failed", "It chooses a file, and a recording has only the file's name.")
+            if value:
+                raise job_failed(
+                    "step_failed", r"It chooses a file, so its `value` must be C:\fakepath\ and an asset's name."
+                )
+            await element.set_input_files([])
         elif not await element.evaluate(scripts.SET_VALUE, value):
             raise job_failed("step_failed", "The element is not a field.")
         may_format = field_type not in ("password", "select")

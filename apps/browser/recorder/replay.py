@@ -12,7 +12,7 @@ from playwright.async_api import ElementHandle, Frame, Page
 from playwright.async_api import Error as PlaywrightError
 
 from apps.browser import failures
-from apps.browser.automation import optional_steps, pointer
+from apps.browser.automation import optional_steps, pointer, uploads
 from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
@@ -86,12 +86,11 @@ class Replay:
 
     async def is_present(self, step: RecordedStep) -> bool:
         """Return true if one of the step's selectors finds its element now."""
-        chains = getattr(step, "selectors", [])
-        search = element_search.ElementSearch(chains, step.acts, self._monitor, self._began, None)
+        search = element_search.ElementSearch(step, self._monitor, self._began, None)
         with suppress_any_matching(_TARGET_GONE_ERROR):
             for frame in await self._targets.find(step):
                 match = await search.find_in_frame((await self.windows.get(frame.page)).tab, frame)
-                if match and await optional_steps.is_shown(match.element):
+                if match and (search.needs_file_input or await optional_steps.is_shown(match.element)):
                     return True
         return False
 
@@ -148,8 +147,9 @@ class Replay:
 
     async def _run_element_step(self, step: RecordedStep, chains: list[list[str]]) -> Frame:
         timeout_s = self.get_timeout_s(step)
-        search = element_search.ElementSearch(chains, step.acts, self._monitor, self._last_began, timeout_s)
-        awaited = f"something visible to match {self._describe_selectors(chains)}"
+        search = element_search.ElementSearch(step, self._monitor, self._last_began, timeout_s)
+        wanted = "a file input" if search.needs_file_input else "something visible"
+        awaited = f"{wanted} to match {self._describe_selectors(chains)}"
         awaited += ", with the recorded name or whole text" if search.uses_name_or_text else ""
         is_second_try = False
         while True:
@@ -189,6 +189,12 @@ class Replay:
                 await element.evaluate(scripts.SCROLL_ELEMENT, [step.x, step.y])
 
     async def _change(self, step: recorded.RecordedChange, frame: Frame, field: ElementHandle, at_once: bool) -> bool:
+        if step.file_name:
+            if step.file_name not in self._spec.uploads:
+                raise failures.job_failed("step_failed", "It chooses a file, and the job has no asset of that name.")
+            await field.wait_for_element_state("enabled")
+            await uploads.set_files(field, frame, [step.file_name], self._spec.uploads)
+            return True
         if step.secret and not target_frames.is_on_target_site(frame, step.target):
             message = f"The field is at {frame.url}, another site than the step's `target`, so it got no secret."
             raise failures.job_failed("step_failed", message)
@@ -252,6 +258,10 @@ class Replay:
 
     def _listen(self, page: Page) -> None:
         page.on("framenavigated", lambda frame: self._navigated.add(frame))
+        if self._spec.uploads:
+            # Without a listener Chromium cancels the chooser that a recorded click opens, and a page may then remove
+            # the input that the next step fills.
+            page.on("filechooser", lambda _: None)
 
     def _describe_element_wait(self, step: recorded.RecordedElementWait) -> str:
         more = "".join(f", with the step's `{name}`" for name in ("properties", "attributes") if getattr(step, name))

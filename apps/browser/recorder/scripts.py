@@ -52,7 +52,7 @@ STORE_MATCHES = f"""function (at, ...nodes) {{
   (window[{_STORED_MATCHES}] ??= {{}})[at] = nodes.filter(node => node.nodeType === 1 && isOpen(node.getRootNode()));
 }}"""
 # A null chain has its matches stored already. If none are stored, the frame has a new document.
-_MATCHES = f"""(chains, onlyShown) => {{
+_MATCHES = f"""(chains, onlyShown, needsFileInput) => {{
   const left = window[{_STORED_MATCHES}] ?? {{}};
   delete window[{_STORED_MATCHES}];
   if (chains.some((chain, at) => !chain && !left[at])) return null;
@@ -61,12 +61,13 @@ _MATCHES = f"""(chains, onlyShown) => {{
     const {{width, height}} = element.getBoundingClientRect();
     return width > 0 && height > 0 && element.checkVisibility({{visibilityProperty: true}});
   }};
+  const isUsable = element => needsFileInput ? element.matches("input[type=file]") : !onlyShown || isShown(element);
   return chains.map((chain, at) => [...new Set(chain ? follow(chain) : left[at])])
-    .map(found => found.filter(element => element.isConnected && (!onlyShown || isShown(element))));
+    .map(found => found.filter(element => element.isConnected && isUsable(element)));
 }}"""
 # A field's recorded text is its value at the time, which does not identify the field.
-FIND_BEST_MATCH = f"""([chains, kinds]) => {{
-  const all = ({_MATCHES})(chains, true) ?? [];
+FIND_BEST_MATCH = f"""([chains, kinds, needsFileInput]) => {{
+  const all = ({_MATCHES})(chains, true, needsFileInput) ?? [];
   const worded = new Set(all.filter((_, at) => ["name", "text"].includes(kinds[at])).flat());
   const isField = element => element.isContentEditable
     || element.matches("select, textarea, input:not([type=button], [type=submit], [type=reset])");

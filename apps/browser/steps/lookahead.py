@@ -13,7 +13,16 @@ from apps.browser.automation import locators
 from apps.jobspec import steps
 from apps.jobspec.steps import Step
 
-_ACTIONS = (steps.Click, steps.Fill, steps.Select, steps.Press, steps.Hover, steps.Scroll, steps.Download)
+_ACTIONS = (
+    steps.PointerStep,
+    steps.Fill,
+    steps.Select,
+    steps.UploadStep,
+    steps.Press,
+    steps.Hover,
+    steps.Scroll,
+    steps.Download,
+)
 
 
 class Lookahead:

@@ -10,11 +10,13 @@ from apps.core.errors import Invalid, TooLarge
 from apps.core.units import MB
 from apps.identities.models import Identity
 from apps.jobs.admission import parsing as job_parsing
+from apps.jobs.admission import services as admission
 from apps.jobspec import recording_redaction
 from apps.jobspec.attempt import JobLimits
 from apps.jobspec.login import Login
 from apps.jobspec.recording import Recording
 from apps.jobspec.validation import validate_model
+from apps.jobspec.work import Work
 from apps.policies.models import Profile, WorkloadClass
 
 JobFields = dict[str, Any]
@@ -59,7 +61,9 @@ def _get_stored_value(job: JobFields, stored: JobFields | None, field: str, name
 
 def validate_login(login: JobFields, stored: JobFields | None, class_name: str, limits: JobLimits) -> JobFields:
     """Return a class's login to store. Its steps are validated as a job, with the same handling of secrets."""
-    validate_model(Login, {name: value for name, value in login.items() if name != "secrets"})
+    parsed = validate_model(Login, {name: value for name, value in login.items() if name != "secrets"})
+    for place, _ in parsed.work.uploads:
+        raise Invalid("A login has no `assets`, so it cannot upload a file.", *place)
     other_fields = {name: value for name, value in login.items() if name not in _LOGIN_JOB_FIELDS}
     job = {name: value for name, value in login.items() if name in _LOGIN_JOB_FIELDS}
     stored_job = {name: value for name, value in (stored or {}).items() if name in _LOGIN_JOB_FIELDS}
@@ -77,8 +81,8 @@ def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: 
 
 def validate_references(edit: PolicyEdit, job: JobFields, workload_class: WorkloadClass) -> None:
     """Check the job's profile, identity and region. Call it once every entry of a file has been written."""
-    if name := job.get("profile"):
-        edit.find(Profile, name, "profile")
+    profile = edit.find(Profile, name, "profile") if (name := job.get("profile")) else workload_class.profile
+    admission.require_touch(Work.model_validate({"steps": job.get("steps", [])}), profile)
     if (name := job.get("identity")) and edit.find(Identity, name, "identity").workload_class != workload_class:
         raise Invalid(f"The identity {name} does not belong to the class {workload_class}.", "identity")
     if (name := job.get("region")) and not workload_class.class_routes.filter(region__name=name).exists():

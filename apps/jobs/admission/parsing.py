@@ -4,7 +4,6 @@ import base64
 import hashlib
 import itertools
 import json
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +15,7 @@ from apps.core.errors import ErrorDetail, Invalid, TooLarge
 from apps.core.units import MB
 from apps.egress.url_parsing import parse_url
 from apps.jobspec import recording_redaction
+from apps.jobspec.assets import normalize_name, require_uploads
 from apps.jobspec.attempt import HtmlBundle, JobLimits
 from apps.jobspec.base import Name as SecretName
 from apps.jobspec.outcome import TRACE_REFUSED
@@ -67,7 +67,7 @@ class JobRequest(Work):
     html: Annotated[str, Field(min_length=1)] | None = None
     """A document to open in place of `url`."""
     assets: dict[str, str] = {}
-    """The files that `html` refers to: a relative name, and the content in base64."""
+    """The files that `html` refers to, or that steps upload: a relative name, and the content in base64."""
     timeout_s: Annotated[float, Field(gt=0)] | None = None
     """How long it may run once it has started. By default, the class's."""
     start_within_s: Annotated[float, Field(gt=0, le=_MAX_WAIT_S)] | None = None
@@ -103,7 +103,12 @@ class Submission:
     """A validated job, with its HTML and assets if it has them."""
 
     request: JobRequest
-    bundle: HtmlBundle | None
+    html: bytes | None = None
+    assets: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def bundle(self) -> HtmlBundle | None:
+        return None if self.html is None else HtmlBundle(self.html, self.assets)
 
     @property
     def acts(self) -> bool:
@@ -127,7 +132,7 @@ class Submission:
     def _hash(self, wait_until: dict[str, str]) -> str:
         exclude = {"html", "assets", "wait_until"}
         fields = self.request.model_dump(mode="json", exclude_defaults=True, exclude=exclude) | wait_until
-        files = {"": self.bundle.html, **self.bundle.assets} if self.bundle else {}
+        files = self.assets if self.html is None else {"": self.html, **self.assets}
         hashes = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         return hashlib.sha256(json.dumps([fields, hashes], sort_keys=True).encode()).hexdigest()
 
@@ -199,26 +204,29 @@ def parse_submission(upload: Upload, limits: JobLimits) -> Submission:
         request = JobRequest.model_validate(fields)
     except ValidationError as error:
         raise Invalid.of([_with_output_hint(fault) for fault in list_faults(error, fields)]) from None
-    bundle = _build_bundle(request, upload)
-    if bundle and request.url:
+    html, assets = _read_html(request, upload), _read_assets(request, upload)
+    if html and request.url:
         raise Invalid("Give `url` or `html`, not both.", "html")
     if request.identity and "trace" in request.diagnostics:
         raise Invalid(TRACE_REFUSED.message, "diagnostics")
     if request.params is not None and "trace" in request.diagnostics:
         raise Invalid("A trace would show what the class's function types and sends, so it has none.", "diagnostics")
     if request.params is not None:
-        if bundle or any(getattr(request, name) for name in _NOT_WITH_PARAMS):
+        if html or any(getattr(request, name) for name in _NOT_WITH_PARAMS):
             message = "A function opens its own pages, so the job takes no page, steps, `headers`, `auth` or `origins`."
             raise Invalid(message, "params")
-        return Submission(request, None)
-    if not (bundle or request.url or request.all_steps):
+        if assets:
+            raise Invalid("A function gets no assets. Give it its data in `params`.", "assets")
+        return Submission(request)
+    if not (html or request.url or request.all_steps):
         raise Invalid("A job needs `url`, `html` or `steps`, a `recording`, or `params` for a function.", "url")
-    if request.recording and not (bundle or request.urls):
+    if request.recording and not (html or request.urls):
         raise Invalid("No page is ever opened. It needs a `navigate` step, or the job a `url`.", "recording")
-    if not (bundle or request.urls):
+    if not (html or request.urls):
         raise Invalid("No page is ever opened. Give `url` or `html`, or begin with a `goto` step.", "steps")
     _check_viewports(request, limits)
-    return Submission(_with_secrets(request), bundle)
+    require_uploads(request, assets)
+    return Submission(_with_secrets(request), html, assets)
 
 
 def require_origins(request: JobRequest) -> None:
@@ -278,22 +286,21 @@ def _check_limits(upload: Upload, limits: JobLimits) -> None:
         raise TooLarge(f"It is past the limit of {_MAX_RECORDING_MB} MB.", "recording")
 
 
-def _build_bundle(request: JobRequest, upload: Upload) -> HtmlBundle | None:
+def _read_html(request: JobRequest, upload: Upload) -> bytes | None:
     if request.html is not None and upload.html is not None:
         raise Invalid("It is given twice: as a field and as a file.", "html")
-    html = upload.html if request.html is None else request.html.encode()
-    files = [*((name, _decode_asset(name, text)) for name, text in request.assets.items()), *upload.assets.items()]
-    if html is None:
-        if files:
-            raise Invalid("Assets belong to `html`, and there is none.", "assets", files[0][0][:100])
-        return None
-    if not html:
+    if upload.html == b"":
         raise Invalid("Must not be empty.", "html")
+    return upload.html if request.html is None else request.html.encode()
+
+
+def _read_assets(request: JobRequest, upload: Upload) -> dict[str, bytes]:
+    files = [*((name, _decode_asset(name, text)) for name, text in request.assets.items()), *upload.assets.items()]
     assets: dict[str, bytes] = {}
     for name, data in files:
-        if assets.setdefault(_normalize_asset_name(name), data) != data:
+        if assets.setdefault(normalize_name(name), data) != data:
             raise Invalid("Two different assets have this name.", "assets", name[:100])
-    return HtmlBundle(html, assets)
+    return assets
 
 
 def _decode_asset(name: str, text: str) -> bytes:
@@ -302,10 +309,3 @@ def _decode_asset(name: str, text: str) -> bytes:
         return base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
         raise Invalid("Must be the file's content in base64.", "assets", name[:100]) from None
-
-
-def _normalize_asset_name(name: str) -> str:
-    path = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
-    if path.partition("/")[0] in ("", ".", "..") or len(path) > 1024 or re.search("[\0-\x1f\ud800-\udfff]", path):
-        raise Invalid("An asset's name is a relative path without `..`, such as img/logo.png.", "assets", name[:100])
-    return path

@@ -32,6 +32,8 @@ from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_su
 from apps.jobs.models import Asset, Job, JobInput, RecurringJob
 from apps.jobs.queue import claimable
 from apps.jobspec.attempt import JobLimits
+from apps.jobspec.steps import Tap
+from apps.jobspec.work import Work
 from apps.policies import permissions, profile_approvals
 from apps.policies.models import Profile, Region, Route, WorkloadClass
 
@@ -143,6 +145,7 @@ def check_policy(
     if request.profile not in (None, profile.name):
         profile = name_lookup.get_by_name(Profile.objects.all(), str(request.profile), "profile")
     identity = _resolve_identity(request, workload_class)
+    require_touch(request, profile)
 
     for header in filter(_PROFILE_HEADERS.fullmatch, request.headers):
         message = "This header is the profile's to set. Name a profile that has it and is approved for the class."
@@ -157,6 +160,14 @@ def check_policy(
     if profile.pk not in region_route.approved_profile_ids:
         raise ProfileNotApproved(profile_approvals.format_not_approved(profile, workload_class, region), "profile")
     return ResolvedRequest(region_route, profile, identity, eligible)
+
+
+def require_touch(work: Work, profile: Profile) -> None:
+    """Refuse a `tap` step on a profile without a touch screen."""
+    for index, step in enumerate(work.steps):
+        if isinstance(step, Tap) and not profile.touch:
+            message = f"`tap` needs a touch screen. Set `touch: true` on the profile {profile}, or use another profile."
+            raise Invalid(message, "steps", index)
 
 
 def _admit(
@@ -243,10 +254,10 @@ class _EncryptedInput(NamedTuple):
 
 
 def _encrypt(submission: Submission) -> _EncryptedInput:
-    request, bundle = submission.request, submission.bundle
-    plain = inputs.PlainInput(submission.work(), bundle.html if bundle else None, request.webhook)
+    request = submission.request
+    plain = inputs.PlainInput(submission.work(), submission.html, request.webhook)
     terms = request.model_dump(exclude_unset=True, include=_SCHEDULING_FIELDS)
-    assets = [inputs.asset_columns(plain.key, name, data) for name, data in bundle.assets.items()] if bundle else []
+    assets = [inputs.asset_columns(plain.key, name, data) for name, data in submission.assets.items()]
     return _EncryptedInput(plain.key, plain.columns() | {"terms": terms, "acts": submission.acts}, assets)
 
 

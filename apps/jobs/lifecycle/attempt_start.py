@@ -21,6 +21,7 @@ from apps.jobs import sql
 from apps.jobs.lifecycle import leases
 from apps.jobs.models import Job, JobState, Lease
 from apps.jobs.queue import claimable
+from apps.jobspec.assets import select_uploads
 from apps.jobspec.attempt import AttemptSpec, DeviceProfile, HtmlBundle, get_effective_device
 from apps.jobspec.login import Login
 from apps.jobspec.outcome import LOGIN_REQUIRED, JobWarning
@@ -153,12 +154,14 @@ def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> At
         raise JobFailed(Failure(ErrorKind.POLICY, "function_changed", mismatch))
     if session and isinstance(workload_class.login, Undecryptable):
         raise workload_class.login.error
-    bundle = None if (html := job.input.html) is None else HtmlBundle(html, job.input.read_assets())
+    html = job.input.html
+    assets = job.input.read_assets() if html or work.uploads else {}
     return AttemptSpec(
         work=work,
         route=route.rules(),
         timeout_s=job.timeout_s,
-        bundle=bundle,
+        bundle=HtmlBundle(html, assets) if html else None,
+        uploads=select_uploads(work, assets),
         device=job.profile.device(),
         limits=workload_class.limits,
         session=session.storage if session else None,

@@ -51,5 +51,5 @@ class MemoryRelease:
 
 def _get_input_bytes(claim: Claim) -> int:
     bundle = claim.spec.bundle
-    files = [bundle.html, *bundle.assets.values()] if bundle else []
+    files = [bundle.html, *bundle.assets.values()] if bundle else claim.spec.uploads.values()
     return len(claim.lease.job.input.encrypted_work) + sum(map(len, files))

@@ -131,7 +131,7 @@ def test_bad_multipart_is_refused(api):
     assert problem(api.post("/api/v1/jobs", **multipart(page, ("colour", "", b"red"))))[2] == "colour"
     assert problem(api.post("/api/v1/jobs", **multipart(page, page)))[2] == "html"
     assert problem(api.post("/api/v1/jobs", **multipart(page, ("job", "", b"[]"))))[2] == "job"
-    assert problem(api.post("/api/v1/jobs", {"file": SimpleUploadedFile("a.html", b"<p>")}))[2] == "assets.file"
+    assert problem(api.post("/api/v1/jobs", {"file": SimpleUploadedFile("a.html", b"<p>")}))[2] == "url"
     cut_short = multipart(("html", "a.html", b"<p>" * 100))
     assert problem(api.post("/api/v1/jobs", **cut_short | {"data": cut_short["data"][:-50]}))[0] == 400
 

@@ -45,7 +45,6 @@ def test_what_is_stored_reads_back_as_the_same_work_without_the_files():
         ({"url": "file:///etc/hostname"}, "url", "http"),
         ({"url": URL, "not_before": "2027-01-01T09:00:00"}, "not_before", "timezone"),
         ({"url": URL, "not_before": 1798794000}, "not_before", "with its zone"),
-        ({"url": URL, "assets": {"a.png": LOGO}}, "assets.a.png", "belong to `html`"),
         ({"url": URL, "full_page": True}, "full_page", "`output.full_page`"),
         ({"steps": [{"do": "screenshot"}]}, "steps", "No page is ever opened"),
         ({"html": "<p>", "assets": {"\ud800": LOGO}}, "assets.\ud800", "relative path"),
