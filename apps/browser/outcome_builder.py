@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from apps.browser.failures import limit_exceeded
+from apps.core.auth import totp
 from apps.core.failures import Failure
 from apps.core.units import MB
 from apps.jobspec.artifact_files import ArtifactContent
@@ -34,8 +36,8 @@ class OutcomeBuilder:
         self.result_bytes_left = spec.limits.result_mb * MB
         self.artifact_bytes_left = spec.limits.artifacts_mb * MB
         self.limits = spec.limits
-        works = (spec.work, spec.login.work) if spec.login else (spec.work,)
-        self._typed = TypedText.from_recordings(*(work.recording.to_stored_json() for work in works if work.recording))
+        recordings = (work.recording.to_stored_json() for work in spec.works if work.recording)
+        self._typed = TypedText.from_recordings(*recordings)
         self._reserved = {FAILURE_CAPTURE, *(DIAGNOSTIC_NAMES[kind] for kind in spec.work.diagnostics)}
         self._warned: Counter[str] = Counter()
 
@@ -139,12 +141,24 @@ class OutcomeBuilder:
 
 def _build_redactors(spec: AttemptSpec) -> tuple[Redactor, Redactor]:
     """Return a redactor for the job's output, and one for messages, which also hides the submitter's own password."""
-    secrets = Redactor(spec.secrets.values())
+    values = [*spec.secrets.values(), *_spell_seeds(spec)]
+    secrets = Redactor(values)
     if not (auth := spec.work.auth):
         return secrets, secrets
     credentials = auth.get_credentials(spec.secrets)
-    with_password = Redactor([*spec.secrets.values(), credentials.password, credentials.basic_token])
+    with_password = Redactor([*values, credentials.password, credentials.basic_token])
     return with_password if auth.secret else secrets, with_password
+
+
+def _spell_seeds(spec: AttemptSpec) -> Iterator[str]:
+    """Yield the identity's TOTP seeds as a site shows them, which may differ from how they were pasted."""
+    totp_names = {name for work in spec.works for _, name in work.totp_secrets}
+    for name, value in spec.secrets.items():
+        if name in totp_names or "otpauth:" in value:
+            with contextlib.suppress(totp.InvalidSeed):
+                seed = totp.parse_seed(value).base32
+                in_groups = " ".join(textwrap.wrap(seed, 4))
+                yield from (seed, seed.lower(), in_groups, in_groups.lower())
 
 
 def _to_well_formed(text: str) -> str:

@@ -15,7 +15,7 @@ from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Invalid, NotFound, TooLarge
 from apps.core.fields import NAME_PATTERN, validate_name
 from apps.core.units import MB
-from apps.identities import importers, sessions
+from apps.identities import importers, secrets, sessions
 from apps.identities.models import Identity, Secret
 from apps.policies import audit, permissions
 from apps.policies.models import Profile, Region
@@ -113,6 +113,8 @@ def set_secret(actor: User, identity: Identity, key: str, value: str) -> None:
         raise Invalid(f"A secret has from 1 to {MAX_SECRET_LENGTH} characters.", "value")
     if re.search("[\0\ud800-\udfff]", value):
         raise Invalid("A secret must be UTF-8 text, without NUL.", "value")
+    if secret.key in secrets.get_login_seed_keys(secret.identity):
+        secrets.check_seed(secret.key, value, "value")
     stored = {"sealed": encryption.encrypt(value, secret.seal_place), "set_at": Now()}
     Secret.objects.update_or_create(identity=identity, key=secret.key, defaults=stored)
     audit.log("identity.secret_set", identity, actor, key=secret.key)

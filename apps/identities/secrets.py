@@ -1,7 +1,14 @@
-"""Decrypt an identity's secrets, which steps refer to by key."""
+"""Decrypt an identity's secrets, which steps refer to by key, and record which one-time codes have been used."""
+
+from datetime import UTC, datetime
 
 from apps.core import encryption
-from apps.identities.models import Secret
+from apps.core.auth import totp
+from apps.core.errors import Invalid
+from apps.core.fields import Undecryptable
+from apps.identities.models import Identity, Secret
+from apps.jobspec.login import Login
+from apps.jobspec.work import Work
 
 
 def get_values(identity_id: int) -> dict[str, str]:
@@ -10,3 +17,44 @@ def get_values(identity_id: int) -> dict[str, str]:
         secret.key: encryption.decrypt(secret.sealed, secret.seal_place)
         for secret in Secret.objects.filter(identity_id=identity_id)
     }
+
+
+def check_usable(identity: Identity, work: Work) -> None:
+    """Raise Invalid unless the identity has each secret that a job names, with a seed where it needs one."""
+    stored = {secret.key: secret for secret in identity.secrets.all()}
+    for place, key in (*work.sent_secrets, *work.totp_secrets):
+        if key not in stored:
+            raise Invalid(f"The identity {identity} has no secret named {key!r}.", *place)
+    for place, key in work.totp_secrets:
+        check_seed(key, encryption.decrypt(stored[key].sealed, stored[key].seal_place), *place)
+    seed_keys = {key for _, key in work.totp_secrets} | get_login_seed_keys(identity)
+    for place, key in work.sent_secrets:
+        if key in seed_keys:
+            raise Invalid(f"The secret `{key}` is a TOTP seed, which is never sent to a site. Use `totp`.", *place)
+
+
+def check_seed(key: str, value: str, *place: str | int) -> None:
+    try:
+        totp.parse_secret(key, value)
+    except totp.InvalidSeed as error:
+        raise Invalid(str(error), *place) from None
+
+
+def get_login_seed_keys(identity: Identity) -> set[str]:
+    """Return the keys of the secrets that the login of the identity's class makes one-time codes from."""
+    if not (login := identity.workload_class.login) or isinstance(login, Undecryptable):
+        return set()
+    return {key for _, key in Login.model_validate(login).work.totp_secrets}
+
+
+def claim_code(identity_id: int, key: str, period_s: int, now: datetime) -> totp.CodePeriod:
+    """Return the period of the secret's next usable code. If it has started, record the code as used.
+
+    Only the holder of the identity's lease may call this.
+    """
+    secret = Secret.objects.filter(identity_id=identity_id, key=key)
+    used_until = secret.values_list("totp_used_until", flat=True).first()
+    period = totp.find_next_period(period_s, now.timestamp(), used_until.timestamp() if used_until else 0)
+    if not period.wait_s:
+        secret.update(totp_used_until=datetime.fromtimestamp(period.ends_at, UTC))
+    return period

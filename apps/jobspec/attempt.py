@@ -75,6 +75,11 @@ class AttemptSpec:
     function: str = ""
     """The import path of the class's Python function, if it has one."""
 
+    @property
+    def works(self) -> tuple[Work, ...]:
+        """Return the job's work, and its login's if it has one."""
+        return (self.work, self.login.work) if self.login else (self.work,)
+
 
 def get_effective_device(spec: AttemptSpec) -> DeviceProfile:
     """Return the profile with the job's own viewport and scale applied."""

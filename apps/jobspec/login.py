@@ -54,6 +54,8 @@ class Login(Model):
             raise ValueError("Give the `steps` that log in, or a `recording` of them.")
         if not self.work.urls:
             raise ValueError("No page is ever opened. Give the login page's `url`.")
+        if both := {name for _, name in self.work.sent_secrets} & {name for _, name in self.work.totp_secrets}:
+            raise ValueError(f"The secret `{min(both)}` is a TOTP seed, which is never sent to a site. Use `totp`.")
         return self
 
     @property

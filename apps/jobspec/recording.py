@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 from pydantic.alias_generators import to_camel
 
 from apps.egress.url_parsing import parse_url
-from apps.jobspec.base import Model, Name, Script, Text, field_check
+from apps.jobspec.base import Model, Name, Script, Text
 from apps.jobspec.steps import Index, Offset, as_list, validate_strict_json
 
 BLANK = "about:blank"
@@ -103,14 +103,36 @@ class RecordedHover(OnElement):
     type: Literal["hover"]
 
 
+class TotpSecret(Model):
+    """In a job's `secrets`: the step types a one-time code, and not the secret itself."""
+
+    totp: Name
+    """The name of a secret with a TOTP seed."""
+
+
+RecordedSecret = Annotated[
+    Annotated[Name, Tag("name")] | Annotated[TotpSecret, Tag("object")],
+    Discriminator(lambda value: "object" if isinstance(value, dict | TotpSecret) else "name"),
+]
+
+
 class RecordedChange(OnElement):
     acts = True
     type: Literal["change"]
     value: Text | None = None
     secret: Name | None = None
     """In place of `value`: the name of a secret of the job's identity. The job's `secrets` puts it here."""
+    totp: Name | None = None
+    """In place of `value`: the name of a secret with a TOTP seed, whose current one-time code is typed."""
+    digit: Annotated[int, Field(ge=1, le=8)] | None = None
+    """With `totp`, where each digit of the code has its own field: which digit this step types."""
 
-    _require_value_or_secret = field_check(Model.require_one, "value", "secret")
+    @model_validator(mode="after")
+    def _require_one_text(self) -> Self:
+        self.require_one("value", "secret", "totp")
+        if self.digit and not self.totp:
+            raise ValueError("`digit` needs `totp`.")
+        return self
 
     @property
     def file_name(self) -> str | None:

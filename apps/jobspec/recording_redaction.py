@@ -6,12 +6,12 @@ released meanwhile, and a `text/` selector that finds the field by its value.
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
 from apps.core.errors import Invalid
-from apps.jobspec.recording import MAIN
+from apps.jobspec.recording import MAIN, TotpSecret
 
 StoredJson = dict[str, Any]
 
@@ -134,14 +134,20 @@ def _to_json(step: StoredJson) -> str:
     return json.dumps(step, sort_keys=True)
 
 
-def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> StoredJson:
+def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str | TotpSecret]) -> StoredJson:
     """Replace the text that the named steps typed with a secret's name, and remove it everywhere else."""
     steps = [dict(step) for step in recording["steps"]]
-    secret_steps = {index: name for which, name in secrets.items() for index in _find_change_steps(which, steps)}
     fields = [_get_field_keys(step) for step in steps]
+    secret_steps: dict[int, StoredJson] = {}
+    for which, secret in secrets.items():
+        for index in _find_change_steps(which, steps):
+            if isinstance(secret, str):
+                secret_steps[index] = {"secret": secret}
+            else:
+                secret_steps |= _find_code_steps(index, steps, fields, secret.totp)
     final_values: list[str] = []
     all_values: list[str] = []
-    for index, name in secret_steps.items():
+    for index, replacement in secret_steps.items():
         typing = list(_find_typing_steps(index, steps, fields))
         changes = [steps[position] for position in typing if steps[position]["type"] == "change"]
         values = [change.pop("value", None) or "" for change in changes]
@@ -149,7 +155,10 @@ def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> Sto
         all_values += values
         for position in typing:
             if steps[position]["type"] == "change":
-                steps[position]["secret"] = secret_steps.get(position, name)
+                own = secret_steps.get(position, replacement)
+                # A code is used once, so the steps that typed its first digits only empty the field.
+                is_partial_code = "totp" in own and steps[position] is not changes[-1]
+                _set_text(steps[position], {"value": ""} if is_partial_code else own)
             elif len(steps[position].get("key", "")) == 1:
                 steps[position]["key"] = NO_KEY
     typed, partial = TypedText(final_values), TypedText(all_values)
@@ -158,6 +167,46 @@ def substitute_secrets(recording: StoredJson, secrets: Mapping[str, str]) -> Sto
         _remove_typed_text(index, step, typed, partial if fields[index] & secret_fields else typed)
     title = {"title": typed.hide(recording["title"])} if "title" in recording else {}
     return recording | title | {"steps": steps}
+
+
+def _set_text(step: StoredJson, text: StoredJson) -> None:
+    for name in ("secret", "totp", "digit"):
+        step.pop(name, None)
+    step.update(text)
+
+
+def _find_code_steps(index: int, steps: list[StoredJson], fields: list[set[str]], name: str) -> dict[int, StoredJson]:
+    """Return what each step of a one-time code types. If one field holds one digit, its neighbours hold the others."""
+
+    def types_digit(step: StoredJson) -> bool:
+        return "digit" in step or len(step.get("value") or "") == 1
+
+    def continues_code(other: int) -> bool:
+        is_emptied = steps[other].get("value") == ""
+        return types_digit(steps[other]) or is_emptied or steps[other]["type"] in (*_KEY_STEPS, "click")
+
+    changes = [at for at in _find_typing_steps(index, steps, fields) if steps[at]["type"] == "change"]
+    if not types_digit(steps[changes[-1]]):
+        return {index: {"totp": name}}
+    digits: dict[str, int] = {}
+    code_steps = {
+        at: {"totp": name, "digit": digits.setdefault(min(fields[at]), len(digits) + 1)}
+        for at in _extend_range(index, len(steps), continues_code)
+        if types_digit(steps[at])
+    }
+    if not 6 <= len(digits) <= 8:
+        raise _step_error(index, steps[index], f"It is one of {len(digits)} single digits, and a code has 6 to 8.")
+    return code_steps
+
+
+def _extend_range(index: int, length: int, belongs: Callable[[int], bool]) -> range:
+    """Return the longest range around an index whose other members all belong."""
+    start = end = index
+    while start > 0 and belongs(start - 1):
+        start -= 1
+    while end + 1 < length and belongs(end + 1):
+        end += 1
+    return range(start, end + 1)
 
 
 def _find_change_steps(key: str, steps: list[StoredJson]) -> list[int]:
@@ -178,14 +227,9 @@ def _find_typing_steps(index: int, steps: list[StoredJson], fields: list[set[str
             return (steps[other]["type"], steps[other]["key"]) != ("keyDown", "Enter")
         return bool(fields[other] & fields[index])
 
-    start = end = index
-    while start > 0 and goes_on(start - 1):
-        start -= 1
-    while end + 1 < len(steps) and goes_on(end + 1):
-        end += 1
-    yield from range(start, end + 1)
+    yield from (typing := _extend_range(index, len(steps), goes_on))
     # A quick typist presses Enter before the last letter is released.
-    for later in range(end + 1, len(steps)):
+    for later in range(typing.stop, len(steps)):
         if steps[later]["type"] not in _KEY_STEPS:
             return
         if steps[later]["type"] == "keyUp":

@@ -138,8 +138,10 @@ class Fill(FramedStep):
     """The text."""
     secret: Name | None = None
     """In place of `value`: the name of a secret of the job's identity."""
+    totp: Name | None = None
+    """In place of `value`: the name of a secret with a TOTP seed, whose current one-time code is typed."""
 
-    _require_value_or_secret = field_check(Model.require_one, "value", "secret")
+    _require_one_text = field_check(Model.require_one, "value", "secret", "totp")
 
 
 class Select(FramedStep):

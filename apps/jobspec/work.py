@@ -170,5 +170,20 @@ class Work(Model):
 
     @property
     def secret_names(self) -> set[str]:
-        typed = {step.secret for step in self.all_steps if isinstance(step, Fill | RecordedChange) and step.secret}
-        return typed | {self.auth.secret} if self.auth and self.auth.secret else typed
+        return {name for _, name in (*self.sent_secrets, *self.totp_secrets)}
+
+    @property
+    def sent_secrets(self) -> list[tuple[FieldPath, str]]:
+        """Return the secrets whose values go to the site, each as its location in the job's JSON and its name."""
+        in_auth = [(("auth", "secret"), self.auth.secret)] if self.auth and self.auth.secret else []
+        return [*self._find_in_steps("secret"), *in_auth]
+
+    @property
+    def totp_secrets(self) -> list[tuple[FieldPath, str]]:
+        """Return the secrets that one-time codes are made from, in the same form."""
+        return self._find_in_steps("totp")
+
+    def _find_in_steps(self, field: str) -> list[tuple[FieldPath, str]]:
+        place = ("recording", "steps") if self.recording else ("steps",)
+        names = (getattr(step, field) if isinstance(step, Fill | RecordedChange) else None for step in self.all_steps)
+        return [((*place, index, field), name) for index, name in enumerate(names) if name]

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from apps.browser import failures
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
@@ -20,11 +20,13 @@ from apps.browser.execution.job_playwright import JobPlaywright
 from apps.browser.executors.base import Executor, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
+from apps.browser.one_time_codes import ClaimCode, OneTimeCodes, get_seed
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.tabs import Tabs
 from apps.browser.saved_session import storage_state
 from apps.browser.saved_session.inflight_requests import InflightRequests
+from apps.browser.timeouts import Timeouts
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.local_lease import ContextPhase, LocalLease
 from apps.jobspec.attempt import AttemptSpec
@@ -51,6 +53,8 @@ class AttemptHooks:
     """Records that a password is about to be sent, in case the worker dies before it can report that."""
     before_close: Callable[[AttemptOutcome], None] = lambda _: None
     """Called with a successful outcome and all its captures, before the context closes."""
+    claim_code: ClaimCode | None = None
+    """Needed by a job that uses one-time codes."""
 
 
 async def run_attempt(
@@ -60,7 +64,7 @@ async def run_attempt(
     pool: ContextPool | None = None,
     hooks: AttemptHooks | None = None,
 ) -> AttemptOutcome:
-    """Run an attempt. Never raises, and returns within `spec.timeout_s + GRACE_S`."""
+    """Run an attempt. Never raises, and returns within `GRACE_S` of the job's timeout."""
     builder = OutcomeBuilder(spec)
     chromium.jobs += 1
     try:
@@ -84,9 +88,11 @@ def _check_before_start(spec: AttemptSpec) -> None:
     """Raise for the problems that can be found before any step acts on the site."""
     if len(spec.work.all_steps) > spec.limits.steps:
         raise failures.limit_exceeded("steps", spec.limits.steps, f"The job has {len(spec.work.all_steps)} steps")
-    needed = spec.work.secret_names | (spec.login.work.secret_names if spec.login else set())
-    if unknown := sorted(needed - spec.secrets.keys()):
-        raise failures.unknown_secret(unknown[0])
+    for work in spec.works:
+        if unknown := sorted(work.secret_names - spec.secrets.keys()):
+            raise failures.unknown_secret(unknown[0])
+        for _, name in work.totp_secrets:
+            get_seed(spec.secrets, name)
     if "trace" in spec.work.diagnostics and (spec.session is not None or spec.secrets):
         raise JobFailed(TRACE_REFUSED)
 
@@ -104,6 +110,7 @@ class _AttemptRunner:
         self._spec = spec
         self._job_context = job_context
         self._hooks = hooks
+        self._timeouts = Timeouts(spec.timeout_s)
         self._gate = job_context.gate
         self._builder, self._outcome = builder, builder.outcome
         self._monitor = NetworkMonitor(spec, job_context.gate, builder)
@@ -146,12 +153,12 @@ class _AttemptRunner:
             self._builder.fail(self._executor.add_step_number(verdict))
 
     async def _work(self, lease: LocalLease) -> None:
-        deadline = time.monotonic() + self._spec.timeout_s
+        codes = OneTimeCodes(self._spec.secrets, self._hooks.claim_code, self._timeouts)
         lease.enter(ContextPhase.STARTING)
         self._gate.admit(lease)
         with self._builder.timed("context"):
             self._tabs = tabs = Tabs(await self._job_context.wait_until_open(), self._spec, self._monitor)
-            self._executor = await self._prepare(RunningJob(self._spec, self._builder, tabs, deadline))
+            self._executor = await self._prepare(RunningJob(self._spec, self._builder, tabs, self._timeouts, codes))
         lease.enter(ContextPhase.ACTIVE)
         await self._executor.run()
         tabs.page_monitor.check_pages()
@@ -177,10 +184,12 @@ class _AttemptRunner:
         """Run the job until it finishes, is aborted, loses its lease or times out. Return its failure, if any."""
         ended, work = asyncio.create_task(lease.ended()), asyncio.create_task(self._work(lease))
         aborted, polling = self._monitor.aborted, asyncio.create_task(self._poll_host_faults())
+        done: set[asyncio.Future[Any]] = set()
         try:
-            done, _ = await asyncio.wait(
-                (ended, work, aborted), timeout=self._spec.timeout_s, return_when=asyncio.FIRST_COMPLETED
-            )
+            while not done and (left_s := self._timeouts.job_seconds_left) > 0:  # the timeout may be extended
+                done, _ = await asyncio.wait(
+                    (ended, work, aborted), timeout=left_s, return_when=asyncio.FIRST_COMPLETED
+                )
         finally:
             polling.cancel()
             ended.cancel()

@@ -1,8 +1,6 @@
 """What the executors that use Playwright have in common: selectors, popups, and running steps in order."""
 
 import asyncio
-import math
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -108,9 +106,8 @@ class AttachedExecutor(CaptureExecutor):
                 await self._before_step(step)
             self._builder.outcome.acted |= step.acts
             timeout_s = self._get_timeout_s(step)
-            self._deadline = min(self._job.deadline, time.monotonic() + (timeout_s or math.inf))
             try:
-                async with asyncio.timeout(timeout_s):
+                async with self._job.timeouts.step(timeout_s):
                     code = "script_error" if isinstance(step, steps.Evaluate) else "step_failed"
                     with failures.fail_as(code), translate_errors():
                         await self._run_step(step)
@@ -122,13 +119,14 @@ class AttachedExecutor(CaptureExecutor):
             if self._check_page and (is_first_page or isinstance(step, _CAPTURING_STEPS)):
                 await self._check_page(step)
             self.had_acted |= step.acts
-        self.step_number, self._deadline = None, self._job.deadline
+        self.step_number = None
 
     async def _wait_for_optional_element(self, step: Step | RecordedStep) -> bool:
         self._awaited = "the element of an optional step"
         wait_s = (step.timeout or 0) / 1000 if isinstance(step, BaseRecorded) else step.timeout_s
         with failures.fail_as("step_failed"), translate_errors():
-            return await optional_steps.wait_until_present(partial(self._is_present, step), wait_s, self._job.deadline)
+            deadline = self._job.timeouts.deadline
+            return await optional_steps.wait_until_present(partial(self._is_present, step), wait_s, deadline)
 
     async def _skip(self, step: Step | RecordedStep) -> None:
         if isinstance(step, steps.Extract | steps.Evaluate) and step.as_:

@@ -4,9 +4,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from apps.browser.one_time_codes import OneTimeCodes
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.tab import Tab
 from apps.browser.page.tabs import Tabs
+from apps.browser.timeouts import Timeouts
 from apps.core.failures import Failure
 from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.recording import RecordedStep
@@ -20,8 +22,8 @@ class RunningJob:
     spec: AttemptSpec
     builder: OutcomeBuilder
     tabs: Tabs
-    deadline: float
-    """When the job times out, on the monotonic clock."""
+    timeouts: Timeouts
+    codes: OneTimeCodes
 
 
 class Executor(Protocol):

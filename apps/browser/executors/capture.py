@@ -30,8 +30,6 @@ class CaptureExecutor:
         self._spec, self._work, self._builder = job.spec, job.spec.work, job.builder
         self._first_tab = tab
         self._awaited = "the page"
-        self._deadline = job.deadline
-        """When the job, or the current step, times out."""
 
     @property
     def tab(self) -> Tab:
@@ -52,6 +50,8 @@ class CaptureExecutor:
         """Explain a timeout. If the page has become an error page meanwhile, that is the cause."""
         if failure := self.tab.failure():
             return failure
+        if self._job.codes.is_waiting:
+            return Failure(ErrorKind.TIMEOUT, code, f"{summary}. It was waiting for the next one-time code.")
         cause = self.tab.describe_delay() or f"It was waiting for {self._describe_awaited()}.{await self._diagnose()}"
         return Failure(ErrorKind.TIMEOUT, code, f"{summary}. {cause}")
 
@@ -125,7 +125,8 @@ class CaptureExecutor:
         await self.tab.retry_on_navigation(lambda: RenderWaiter(self.tab, "disabled").wait_for_content())
 
     def _begin_capture(self, animations: Animations, is_output: bool) -> None:
-        options = CaptureOptions(self._deadline, animations == "disabled", is_output, self._has_just_waited())
+        deadline = self._job.timeouts.deadline
+        options = CaptureOptions(deadline, animations == "disabled", is_output, self._has_just_waited())
         self.tab.settling.begin_capture(options)
 
     def _has_just_waited(self) -> bool:

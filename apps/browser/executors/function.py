@@ -24,7 +24,7 @@ class FunctionExecutor(AttachedExecutor):
         page_monitor.is_function_running = True
         try:
             with contextlib.nullcontext() if is_accepted else self._playwright.playwright_answers_dialogs():
-                await python_functions.run_function(self.window.page, self._spec, self._builder)
+                await python_functions.run_function(self.window.page, self._spec, self._builder, self._job.codes)
         finally:
             page_monitor.is_function_running = False
 

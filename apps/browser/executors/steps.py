@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from playwright.async_api import ElementHandle, Frame, Locator
 
 from apps.browser import failures
-from apps.browser.automation import locators, optional_steps, pointer, uploads
+from apps.browser.automation import code_fields, locators, optional_steps, pointer, uploads
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
@@ -104,6 +104,8 @@ class StepsExecutor(AttachedExecutor):
                 await self._open_popup(step, frame, target)
             case steps.Click() | steps.Tap():
                 await self._click_or_tap(step, frame, target)
+            case steps.Fill(totp=str(name)):
+                await code_fields.fill(target, self._job.codes, name)
             case steps.Fill():
                 if self._work.secret_names:
                     await target.evaluate(MARK_FIELD, bool(step.secret))

@@ -81,7 +81,8 @@ class LoginFlow:
         if not self._has_typed and self._spec.session and await checks.shows_sign(self._window, self._login.logged_in):
             raise _AlreadyLoggedIn
         self._has_typed = True
-        if not isinstance(step, steps.Fill | RecordedChange):
+        # Many sites submit their form as soon as a one-time code is complete.
+        if not isinstance(step, steps.Fill | RecordedChange) or step.totp:
             if not self.has_submitted:
                 await self._before_submit()
             self._submitted_at = time.monotonic()

@@ -17,6 +17,7 @@ from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import suppress_any_if, suppress_any_matching
 from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.failures import BrowserError
+from apps.browser.one_time_codes import OneTimeCodes
 from apps.browser.page.evaluation import is_truthy
 from apps.browser.page.tab import Tab
 from apps.browser.recorder import element_search, scripts, target_frames
@@ -43,7 +44,12 @@ _ELEMENT_REPLACED_ERROR = "not attached to the DOM"
 
 class Replay:
     def __init__(
-        self, recording: Recording, playwright: PlaywrightAttachment, windows: list[Window], spec: AttemptSpec
+        self,
+        recording: Recording,
+        playwright: PlaywrightAttachment,
+        windows: list[Window],
+        spec: AttemptSpec,
+        codes: OneTimeCodes,
     ) -> None:
         """`windows` has the job's first window. Each popup that the recording uses is added to it."""
         self.windows = Windows(playwright, windows, spec)
@@ -51,6 +57,9 @@ class Replay:
         """What the step is waiting for, if that is more than the page."""
         self._recording = recording
         self._spec = spec
+        self._codes = codes
+        self._code = ""
+        """The last one-time code, whose digits may go into a field each."""
         self._input = InputActions()
         self._targets = target_frames.TargetFrames(windows[0], recording.steps)
         self._never_released = find_unreleased_modifiers(recording.steps)
@@ -195,14 +204,23 @@ class Replay:
             await field.wait_for_element_state("enabled")
             await uploads.set_files(field, frame, [step.file_name], self._spec.uploads)
             return True
-        if step.secret and not target_frames.is_on_target_site(frame, step.target):
+        is_secret = bool(step.secret or step.totp)
+        if is_secret and not target_frames.is_on_target_site(frame, step.target):
             message = f"The field is at {frame.url}, another site than the step's `target`, so it got no secret."
             raise failures.job_failed("step_failed", message)
         if self._spec.work.secret_names:
-            await field.evaluate(MARK_FIELD, bool(step.secret))
-        value = self._spec.secrets[step.secret] if step.secret else step.value or ""
+            await field.evaluate(MARK_FIELD, is_secret)
+        value = await self._get_value(step, field)
         # Fill a secret at once. Typed key by key, each prefix would reach a page that logs or sends its input.
-        return await self._input.change(self.windows.current, field, value, at_once or bool(step.secret))
+        return await self._input.change(self.windows.current, field, value, at_once or is_secret)
+
+    async def _get_value(self, step: recorded.RecordedChange, field: ElementHandle) -> str:
+        if not step.totp:
+            return self._spec.secrets[step.secret] if step.secret else step.value or ""
+        if step.digit in (None, 1):
+            await field.wait_for_element_state("editable")
+            self._code = await self._codes.generate(step.totp)
+        return self._code[step.digit - 1 : step.digit] if step.digit else self._code
 
     async def _poll_frames(
         self,

@@ -18,6 +18,7 @@ from playwright.async_api import Page
 
 from apps.browser import failures
 from apps.browser.automation.errors import get_error_message
+from apps.browser.one_time_codes import OneTimeCodes
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import asset_server
 from apps.browser.steps import function_marker
@@ -34,6 +35,7 @@ class _FunctionCall:
     page: Page
     spec: AttemptSpec
     builder: OutcomeBuilder
+    codes: OneTimeCodes
     pages: int = 1
     has_ended: bool = False
     threads: ThreadPoolExecutor = field(default_factory=ThreadPoolExecutor)
@@ -75,6 +77,11 @@ def secret(name: str) -> str:
     if (value := _get_current_job().spec.secrets.get(name)) is None:
         raise failures.unknown_secret(name)
     return value
+
+
+async def totp(name: str) -> str:
+    """Return an unused one-time code, made from one of the secrets of the job's identity."""
+    return await _get_current_job().codes.generate(name)
 
 
 async def fan_out(task: Callable[[Page, Item], Awaitable[T]], items: Iterable[Item], *, at_once: int = 4) -> list[T]:
@@ -138,9 +145,9 @@ async def _ignore(**_: object) -> None:
     pass
 
 
-async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder) -> None:
+async def run_function(page: Page, spec: AttemptSpec, builder: OutcomeBuilder, codes: OneTimeCodes) -> None:
     function = await asyncio.to_thread(_import_function, spec.function)
-    token = _job.set(job := _FunctionCall(page, spec, builder))
+    token = _job.set(job := _FunctionCall(page, spec, builder, codes))
     builder.outcome.acted = builder.outcome.left_running = True
     # A script often ends by closing its context or its browser, but the job still needs them.
     for owner in filter(None, (page.context, page.context.browser)):

@@ -6,6 +6,7 @@ from typing import Any
 
 from django import forms
 
+from apps.console.entry_forms import login_code_fields
 from apps.console.entry_forms.job_fields import (
     get_condition,
     get_steps,
@@ -14,49 +15,25 @@ from apps.console.entry_forms.job_fields import (
     recording_field,
     set_or_drop,
 )
+from apps.console.entry_forms.step_data import StepData, find_typing_steps, get_selector, get_selectors, get_step_type
 from apps.core.errors import Invalid
-from apps.jobspec.recording_redaction import HIDDEN
 
 LoginData = dict[str, Any]
-StepData = dict[str, Any]
 
 LOGIN_CHECKS = {"logged_out": "Logged out", "logged_in": "Logged in"}
 _LOGIN_METHODS = {"": "No login", "steps": "Filling in a form", "recording": "A recording"}
 _CREDENTIAL_ROLES = ("user", "password")
 _PASSWORD_PATTERN = re.compile("passw|pwd", re.IGNORECASE)
-_TEXT_SELECTOR_PREFIXES = ("text/", "aria/")
 _MAX_LISTED_STEPS = 10
 
 
-def _get_selectors(step: StepData) -> list[str]:
-    """Return a step's selectors, without recorded text selectors, which may contain what was typed."""
-    chains = step["selectors"] if isinstance(step.get("selectors"), list) else []
-    ends = [step.get("selector"), *(chain[-1] if chain and isinstance(chain, list) else chain for chain in chains)]
-    selectors = [selector for selector in ends if isinstance(selector, str) and selector != HIDDEN]
-    if "do" in step:
-        return selectors[:1]
-    return [selector for selector in selectors if not selector.startswith(_TEXT_SELECTOR_PREFIXES)]
-
-
-def get_selector(step: StepData) -> str:
-    return next(iter(_get_selectors(step)), "")
-
-
-def get_step_type(step: Any) -> Any:
-    return step.get("do", step.get("type")) if isinstance(step, dict) else None
-
-
-def _find_typing_steps(steps: list[Any]) -> list[int]:
-    return [index for index, step in enumerate(steps) if get_step_type(step) in ("fill", "change")]
-
-
 def _is_password_step(step: StepData) -> bool:
-    return any(map(_PASSWORD_PATTERN.search, [*_get_selectors(step), str(step.get("secret"))]))
+    return any(map(_PASSWORD_PATTERN.search, [*get_selectors(step), str(step.get("secret"))]))
 
 
 def _find_step_roles(steps: list[Any]) -> dict[str, int]:
     """Return the indexes of the steps that fill in the user, fill in the password and click the button."""
-    typing = _find_typing_steps(steps)
+    typing = [index for index in find_typing_steps(steps) if not steps[index].get("totp")]
     secret = [index for index in typing if steps[index].get("secret")]
     if not (password_steps := [at for at in secret if _is_password_step(steps[at])] or secret[-1:]):
         return {}
@@ -71,11 +48,13 @@ def _find_step_roles(steps: list[Any]) -> dict[str, int]:
 def to_form_values(login: LoginData) -> dict[str, Any]:
     """Return the login's values, keyed like `build_fields`."""
     steps = get_steps(login)
-    usual = {role: steps[index] for role, index in _find_step_roles(steps).items()}
+    roles = _find_step_roles(steps)
+    usual = {role: steps[index] for role, index in roles.items()}
     values = {
         "by": "recording" if login.get("recording") else "steps" if login else "",
         **{name: login.get(name) or "" for name in ("url", "check_url")},
         **{role: get_selector(usual.get(role, {})) for role in (*_CREDENTIAL_ROLES, "button")},
+        **login_code_fields.to_form_values(steps, roles.get("password")),
     }
     for role in _CREDENTIAL_ROLES:
         values[f"{role}.secret"] = (usual[role].get("secret") or "") if role in usual else role
@@ -87,7 +66,8 @@ def to_form_values(login: LoginData) -> dict[str, Any]:
 
 
 def build_fields(login: LoginData) -> dict[str, forms.Field]:
-    others = len(get_steps(login)) - len(_find_step_roles(get_steps(login)))
+    roles = _find_step_roles(steps := get_steps(login))
+    others = len(steps) - len({*roles.values(), *login_code_fields.find_steps(steps, roles.get("password")).values()})
     kept = f" Steps that only the JSON shows: {others}. They stay, unless you choose another way." if others > 0 else ""
     recorded = "In a recording: a selector of the step that types it, or its number."
     return {
@@ -107,6 +87,7 @@ def build_fields(login: LoginData) -> dict[str, forms.Field]:
         ),
         "password.secret": line_field("Secret with the password", "Its name. Each identity has a value of its own."),
         "button": line_field("Button", "What to click afterwards.", "button[type=submit]"),
+        **login_code_fields.build_fields(),
         "logged_out": line_field(
             "Logged out: an element", "Give a sign of either kind, or of both. All its parts must hold.", "#password"
         ),
@@ -133,11 +114,12 @@ def apply_changes(login: LoginData, changed: Mapping[str, Any]) -> LoginData:
         if typed := {part: changed[field] for part, field in parts.items() if field in changed}:
             check = {part: value for part, value in (get_condition(login, name) | typed).items() if value}
             set_or_drop(login, name, check["selector"] if check.keys() == {"selector"} else check)
-    if not any(name.partition(".")[0] in ("by", "recording", "button", *_CREDENTIAL_ROLES) for name in changed):
+    if not any(name.partition(".")[0] in ("by", "recording", "button", "code", *_CREDENTIAL_ROLES) for name in changed):
         return login
     if values["by"] == "steps":
         kept = [] if login.pop("recording", None) else get_steps(login)
-        return login | {"steps": _update_steps(kept, values)}
+        roles = _find_step_roles(steps := _update_steps(kept, values))
+        return login | {"steps": login_code_fields.update_steps(steps, roles["password"], roles.get("button"), values)}
     login.pop("steps", None)
     if upload := changed.get("recording"):
         login["recording"] = read_recording(upload)
@@ -169,7 +151,7 @@ def _rename_secrets(steps: list[Any], roles: Mapping[int, str], values: Mapping[
     """Return new secret names by step index, also for steps that type the same secret again, as in a confirmation."""
     old_names = {str(steps[index]["secret"]): role for index, role in roles.items() if steps[index].get("secret")}
     names = {old: _require_secret_name(role, values) for old, role in old_names.items()}
-    return {at: names[old] for at in _find_typing_steps(steps) if (old := str(steps[at].get("secret"))) in names}
+    return {at: names[old] for at in find_typing_steps(steps) if (old := str(steps[at].get("secret"))) in names}
 
 
 def _build_step(old: StepData, role: str, values: Mapping[str, Any]) -> StepData:
@@ -186,30 +168,36 @@ def _require_secret_name(role: str, values: Mapping[str, Any]) -> str:
     return str(name)
 
 
-def _guess_password_steps(steps: list[Any]) -> list[int]:
+def _guess_password_steps(steps: list[Any], typing: list[int]) -> list[int]:
     """Guess which steps type the password.
 
     They must be for one field, the last that is typed into: an earlier one may be called `#passwordless-email`.
     """
-    typing = _find_typing_steps(steps)
     likely = [index for index in typing if _is_password_step(steps[index])]
     return likely if likely and len({get_selector(steps[at]) for at in typing if at >= likely[0]}) == 1 else []
 
 
-def _map_steps_to_secrets(steps: list[Any], values: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, str]:
+def _map_steps_to_secrets(steps: list[Any], values: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
     """Return the name of the secret that each typing step of a recording uses, by step number.
 
     Refuse a recording whose password step is not found, or the password would be stored. Also refuse one whose user
     step is not found, or each identity would try its own password on the recorded account.
     """
-    typing = _find_typing_steps(steps)
+    codes = login_code_fields.map_recorded_steps(steps, values, changed)
+    code_fields = {get_selector(steps[at]) for at in codes}
+
+    def is_part_of_code(step: StepData) -> bool:
+        is_one_digit = bool(codes) and re.fullmatch("[0-9]", str(step.get("value")))
+        return bool(step.get("totp") or get_selector(step) in code_fields or is_one_digit)
+
+    typing = [index for index in find_typing_steps(steps) if not is_part_of_code(steps[index])]
     roles: dict[int, str] = {}
     for role in ("password", "user"):
-        matches = [index for index in typing if values[role] in (str(index + 1), *_get_selectors(steps[index]))]
+        matches = [index for index in typing if values[role] in (str(index + 1), *get_selectors(steps[index]))]
         # A selector that is left over from an earlier login need not match a new recording.
         is_named = bool(changed.get(role))
         if role == "password" and not matches and not is_named:
-            matches = _guess_password_steps(steps)
+            matches = _guess_password_steps(steps, typing)
         is_swapped = role == "password" or values["user.secret"] or any(steps[at].get("secret") for at in matches)
         fixed = [at for at in typing if at not in roles and (role == "password" or not steps[at].get("secret"))]
         if not matches and (is_named or (is_swapped and fixed)):
@@ -220,4 +208,4 @@ def _map_steps_to_secrets(steps: list[Any], values: Mapping[str, Any], changed: 
             roles = dict.fromkeys(matches, role) | roles
     names = _rename_secrets(steps, roles, values)
     names |= {index: _require_secret_name(role, values) for index, role in roles.items()}
-    return {str(at + 1): name for at, name in sorted(names.items())}
+    return {str(at + 1): name for at, name in sorted((names | codes).items())}

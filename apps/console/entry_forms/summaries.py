@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from apps.console.components import cells
-from apps.console.entry_forms import job_fields, login_fields
+from apps.console.entry_forms import job_fields, login_fields, step_data
 from apps.jobs.trials.services import BUNDLED_JOB
 
 _MAX_STEPS = 12
 _MAX_PARAMS_CHARS = 300
 _CHECK_PART_LABELS = {"selector": "element", "url": "address"}
 _HIDDEN_STEP_TYPES = ("setViewport", "keyUp")
-_PLAIN_STEP_KEYS = {"do", "selector", "secret"}
+_PLAIN_STEP_KEYS = {"do", "selector", "secret", "totp"}
 
 
 class FieldSummary(NamedTuple):
@@ -40,10 +40,12 @@ def summarise_job(job: job_fields.JobData) -> FieldSummary:
     return FieldSummary(facts, is_short and job.keys() <= {"url", "html", "wait_for", "output", "identity", "params"})
 
 
-def _describe_step(step: login_fields.StepData) -> str:
-    kind, selector = login_fields.get_step_type(step), login_fields.get_selector(step)
+def _describe_step(step: step_data.StepData) -> str:
+    kind, selector = step_data.get_step_type(step), step_data.get_selector(step)
     if kind in ("fill", "change"):
         what = ["the secret", cells.code(step["secret"])] if step.get("secret") else ["a fixed text"]
+        if step.get("totp"):
+            what = ["a one-time code from the secret", cells.code(step["totp"])]
         return cells.spaced("Types", *what, "into", cells.code(selector) if selector else "a field")
     verb = {"click": "Clicks", "goto": "Opens", "navigate": "Opens", "press": "Presses", "keyDown": "Presses"}
     target = step.get("key") or selector or step.get("url")
@@ -56,7 +58,7 @@ def summarise_login(login: login_fields.LoginData) -> FieldSummary:
         check = job_fields.get_condition(login, name)
         parts = [(_CHECK_PART_LABELS.get(part, part), cells.code(value)) for part, value in check.items()]
         facts[f"{label}, if a page has"] = cells.pairs(parts) or cells.NOTHING
-    steps = [step for step in job_fields.get_steps(login) if login_fields.get_step_type(step) not in _HIDDEN_STEP_TYPES]
+    steps = [step for step in job_fields.get_steps(login) if step_data.get_step_type(step) not in _HIDDEN_STEP_TYPES]
     lines = [cells.joined([index + 1, _describe_step(step)], ". ") for index, step in enumerate(steps[:_MAX_STEPS])]
     more = [f"And {len(steps) - _MAX_STEPS} more"] if len(steps) > _MAX_STEPS else []
     facts["Check page"] = login.get("check_url") or "The job's own"

@@ -1,1 +1,1 @@
-"""Kinds of user account, and API tokens."""
+"""Kinds of user account, API tokens, and one-time passwords."""

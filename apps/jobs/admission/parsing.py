@@ -17,10 +17,9 @@ from apps.egress.url_parsing import parse_url
 from apps.jobspec import recording_redaction
 from apps.jobspec.assets import normalize_name, require_uploads
 from apps.jobspec.attempt import HtmlBundle, JobLimits
-from apps.jobspec.base import Name as SecretName
 from apps.jobspec.outcome import TRACE_REFUSED
 from apps.jobspec.outputs import Pdf, Screenshot
-from apps.jobspec.recording import RecordedViewport, Recording
+from apps.jobspec.recording import RecordedSecret, RecordedViewport, Recording
 from apps.jobspec.validation import list_faults
 from apps.jobspec.work import Work
 
@@ -62,7 +61,7 @@ class JobRequest(Work):
     """By default, the class's profile."""
     identity: Name | None = None
     """The account whose session and secrets it uses."""
-    secrets: Annotated[dict[str, SecretName], Field(max_length=100), BeforeValidator(_stringify_keys)] = {}
+    secrets: Annotated[dict[str, RecordedSecret], Field(max_length=100), BeforeValidator(_stringify_keys)] = {}
     """For a `recording`: the number or a selector of a `change` step, and the identity's secret to type there."""
     html: Annotated[str, Field(min_length=1)] | None = None
     """A document to open in place of `url`."""

@@ -25,6 +25,7 @@ from apps.core.events import event_log
 from apps.egress import route_rules
 from apps.fleet import eligibility, hosts
 from apps.fleet.hosts import EligibleHost
+from apps.identities import secrets
 from apps.identities.models import Identity
 from apps.jobs import inputs, sql
 from apps.jobs.admission import backpressure, refusal_cache, refusal_counts
@@ -214,10 +215,8 @@ def _resolve_identity(request: JobRequest, workload_class: WorkloadClass) -> Ide
     identity = name_lookup.get_by_name(Identity.objects.all(), request.identity, "identity")
     if identity.workload_class_id != workload_class.pk:
         raise Forbidden(f"The identity {identity} does not belong to the class {workload_class}.", "identity")
-    if request.secret_names and (missing := request.secret_names - {secret.key for secret in identity.secrets.all()}):
-        place = "recording" if request.recording else "steps"
-        place = "auth" if request.auth and request.auth.secret == min(missing) else place
-        raise Invalid(f"The identity {identity} has no secret named {min(missing)!r}.", place)
+    if request.secret_names:
+        secrets.check_usable(identity, request)
     return identity
 
 

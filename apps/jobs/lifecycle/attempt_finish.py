@@ -59,16 +59,6 @@ def finish(claim: Claim, outcome: AttemptOutcome, files: Sequence[Artifact]) -> 
     return True
 
 
-@transaction.atomic
-def record_login_attempt(claim: Claim) -> bool:
-    """Record that the job is about to log in. If the lease was lost, write nothing and return false."""
-    held = leases.unexpired().filter(pk=claim.lease.pk).select_for_update(no_key=True)
-    if is_held := bool(held.values_list("pk")):
-        assert claim.lease.identity_id
-        sessions.record_login_attempt(claim.lease.identity_id)
-    return is_held
-
-
 def _may_have_acted(claim: Claim, outcome: AttemptOutcome) -> bool:
     bundle = claim.spec.bundle
     return outcome.acted or (bundle is not None and outcome.traffic.connected > 0 and can_act(bundle))

@@ -1,17 +1,18 @@
-"""Finish an attempt in a worker: store its artifacts, and record its outcome under its lease."""
+"""Record what an attempt does, under its lease: its logins, its one-time codes, its artifacts and its outcome."""
 
 import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
+from apps.core.auth.totp import CodePeriod
 from apps.core.failures import ErrorKind, Failure
-from apps.core.local_lease import LocalLease
+from apps.core.local_lease import LEASE_LAPSED, LocalLease
 from apps.core.storage.errors import StorageUnavailable
 from apps.jobs.artifacts import storage as artifact_storage
-from apps.jobs.lifecycle import attempt_finish
+from apps.jobs.lifecycle import attempt_finish, attempt_progress
 from apps.jobs.lifecycle.attempt_start import Claim
 from apps.jobs.models import Artifact
 from apps.jobspec.artifact_files import ArtifactFile
@@ -19,6 +20,8 @@ from apps.jobspec.outcome import AttemptOutcome, Capture
 from apps.runner.worker.db_thread import RETRY_DELAY_S, DatabaseThread, DatabaseUnavailable
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 STORAGE_TIMEOUT_S = 20
 _NOT_STORED = Failure(
@@ -36,6 +39,25 @@ class AttemptReporter:
         self._claim, self._lease, self._database = claim, lease, database
         self._storing: asyncio.Task[_StoreResult] | None = None
         self._captures: list[Capture] = []
+
+    async def record_login_attempt(self) -> None:
+        await self._write_under_lease(attempt_progress.record_login_attempt)
+
+    async def claim_code(self, name: str, period_s: int, max_extension_s: float) -> CodePeriod:
+        return await self._write_under_lease(
+            lambda claim: attempt_progress.claim_code(claim, name, period_s, max_extension_s)
+        )
+
+    async def _write_under_lease(self, write: Callable[[Claim], T]) -> T:
+        """Retry until the write succeeds. If the lease is lost, the job is cancelled while it waits here."""
+        while True:
+            try:
+                return await self._database(write, self._claim)
+            except attempt_progress.LeaseLost:
+                self._lease.stop(LEASE_LAPSED)
+            except DatabaseUnavailable:
+                pass
+            await asyncio.sleep(RETRY_DELAY_S)
 
     def start_storing(self, outcome: AttemptOutcome) -> None:
         """Start writing the files of a successful attempt while its context closes."""

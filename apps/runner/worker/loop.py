@@ -196,7 +196,7 @@ class Worker:
             self._function_marker = self._function_marker or function_marker.open_marker(Path(self._group.folder))
             function_marker.set_marker(self._function_marker, claim.lease.pk)
         reporter = AttemptReporter(claim, lease, self._database)
-        hooks = AttemptHooks(partial(self._record_login_attempt, claim, lease), reporter.start_storing)
+        hooks = AttemptHooks(reporter.record_login_attempt, reporter.start_storing, reporter.claim_code)
         is_startup_check = claim.lease.job.is_startup_check
         with nullcontext() if is_startup_check else self._context_pool.preparing_next(claim.spec):
             outcome = await run_attempt(chromium, claim.spec, lease, self._context_pool, hooks)
@@ -225,14 +225,6 @@ class Worker:
 
     def _may_prewarm(self) -> bool:
         return self._is_accepting and _get_headroom() >= PREWARM_MIN_HEADROOM
-
-    async def _record_login_attempt(self, claim: Claim, lease: LocalLease) -> None:
-        while True:
-            with suppress(DatabaseUnavailable):
-                if await self._database(attempt_finish.record_login_attempt, claim):
-                    return
-                lease.stop(LEASE_LAPSED)
-            await asyncio.sleep(RETRY_DELAY_S)
 
     def _start_draining(self, reason: str, grace_s: float = REPLACEMENT_GRACE_S) -> None:
         """Stop claiming jobs, and stop the running ones after `grace_s`. The agent opens a replacement group."""

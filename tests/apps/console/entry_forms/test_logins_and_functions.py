@@ -224,3 +224,42 @@ def test_an_identity_that_needs_a_login_waits_for_its_owner(console, host):
         owner.get(owner.post(cells.object_url(first, "allow_login"), token).url)
     )
     assert "The identity b needs a login" in page_text(owner.get("/admin/"))
+
+
+TOTP = {"do": "fill", "selector": "#code", "totp": "totp"}
+VERIFY = {"do": "click", "selector": "#verify"}
+
+
+def test_a_one_time_code_is_added_to_a_form_login_and_then_moved_and_removed(console):
+    def typed_steps(values):
+        row = WorkloadClass.objects.get(name="it")
+        assert console.fill(row, "edit", {f"login.{name}": value for name, value in values.items()}).status_code == 302
+        return get_stored("classes")["login"]["steps"][1:]
+
+    shown = page_text(console.get(edit(console, USUAL | {"code": "#code", "code.button": "#verify"}).url))
+    assert "4. Types a one-time code from the secret totp into #code 5. Clicks #verify" in shown
+    password, renamed = {"do": "fill", "selector": "#pin", "secret": "password"}, TOTP | {"totp": "seed"}
+    assert typed_steps({"code.secret": "seed"}) == [password, BUTTON, renamed, VERIFY]
+    assert typed_steps({"code.place": "beside_password"}) == [password, renamed, BUTTON]
+    assert typed_steps({"user": "#mail"}) == [password, renamed, BUTTON]
+    assert typed_steps({"code.place": ""}) == [password, BUTTON, renamed]
+    assert typed_steps({"code": ""}) == [password, BUTTON]
+
+
+@pytest.mark.parametrize(
+    ("typing", "expected"),
+    [
+        ([change("48", "#d0"), change("481516", "#d0")], [{"value": ""}, {"totp": "totp"}]),
+        ([change("4", f"#d{at}") for at in range(6)], [{"totp": "totp", "digit": at + 1} for at in range(6)]),
+    ],
+)
+def test_a_recordings_code_is_swapped_for_a_one_time_code(console, typing, expected):
+    def texts():
+        steps = get_stored("classes")["login"]["recording"]["steps"][1:]
+        return [{name: step[name] for name in step.keys() & {"value", "secret", "totp", "digit"}} for step in steps]
+
+    file = io.BytesIO(json.dumps(export(navigate(PAGE), change("telltale", "#Password"), *typing)).encode())
+    assert edit(console, {"by": "recording", "recording": file, "code": "#d0"}, LOGIN).status_code == 302
+    assert texts() == [{"secret": "password"}, *expected]
+    console.fill(WorkloadClass.objects.get(name="it"), "edit", {"login.code.secret": "seed"})
+    assert texts()[1:] == [text | {"totp": "seed"} if "totp" in text else text for text in expected]

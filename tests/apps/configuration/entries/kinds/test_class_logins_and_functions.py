@@ -8,7 +8,7 @@ from apps.core.failures import ErrorKind, Failure
 from apps.core.models import Event
 from apps.identities import credentials
 from apps.identities.models import Identity
-from apps.jobs.lifecycle import attempt_finish
+from apps.jobs.lifecycle import attempt_finish, attempt_progress
 from apps.jobs.scheduling.claims import claim_job
 from apps.policies.models import WorkloadClass
 from tests.support.entries import save_entry
@@ -133,11 +133,12 @@ def test_two_logins_without_an_answer_stop_the_third_and_an_accepted_one_clears_
     for is_accepted in (False, True, False, False):
         submit("reports", identity="shop")
         claimed = claim_job(group := add_group(host))
-        assert attempt_finish.record_login_attempt(claimed)
+        attempt_progress.record_login_attempt(claimed)
         if is_accepted:
             finish(claimed, logged_in=True)
         attempt_finish.close_group(group, "worker_died")
-        assert not attempt_finish.record_login_attempt(claimed)
+        with pytest.raises(attempt_progress.LeaseLost):
+            attempt_progress.record_login_attempt(claimed)
         identity.refresh_from_db()
         states.append(identity.needs_login)
     assert states == [False, False, False, True]
