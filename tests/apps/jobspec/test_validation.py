@@ -105,7 +105,7 @@ def test_work_knows_its_urls_its_secrets_and_whether_it_acts():
         ({"headers": {"Host": "a"}}, "headers.Host: Only the browser may set this header."),
         (step(do="clik"), "steps[0].do: Unknown step `clik`. Did you mean `click`?"),
         (step(do="click"), "steps[0].selector: This field is required."),
-        (step(do="fill", selector="a"), "steps[0]: Give exactly one of `value`, `secret`."),
+        (step(do="fill", selector="a"), "steps[0]: Give exactly one of `value`, `secret`, `totp`."),
         (
             step(do="pdf", name="../a"),
             "steps[0].name: Must be a plain file name: no slash, no control character and no leading dot.",

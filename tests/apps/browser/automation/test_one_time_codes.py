@@ -88,15 +88,17 @@ async def test_a_secret_that_is_no_seed_fails_before_the_site_is_opened(with_see
     assert not site.visits
 
 
-async def test_the_seed_is_never_sent_to_the_browser_and_is_hidden_where_a_site_shows_it(with_seed, monkeypatch):
-    encode = Mock(wraps=connection.encode_message)
-    monkeypatch.setattr(connection, "encode_message", encode)
-    shown = f"<input><p>{SEED}<p>{SEED[:4].lower()} {' '.join(SEED[at : at + 4] for at in range(4, 32, 4)).lower()}"
-    steps = [FILL, {"do": "screenshot"}, {"do": "pdf"}]
-    outcome = await with_seed(shown, seed=f"otpauth://totp/x?secret={SEED}", steps=steps, output="content")
-    assert output(outcome).count(b"<p>[secret]</p>") == 2
+async def test_the_seed_is_never_sent_to_the_browser(with_seed, monkeypatch):
+    monkeypatch.setattr(connection, "encode_message", encode := Mock(wraps=connection.encode_message))
+    assert output(await with_seed("<input>", steps=[FILL, {"do": "screenshot"}, {"do": "pdf"}], output="content"))
     assert CODE in str(encode.call_args_list)
     assert SEED not in str(encode.call_args_list).upper()
+
+
+async def test_a_seed_is_hidden_where_a_site_shows_it_in_another_form(with_seed):
+    in_groups = " ".join(SEED[at : at + 4] for at in range(0, len(SEED), 4)).lower()
+    outcome = await with_seed(f"<p>{SEED}<p>{in_groups}", seed=f"otpauth://totp/x?secret={SEED}", output="content")
+    assert output(outcome).count(b"<p>[secret]</p>") == 2
 
 
 @pytest.mark.parametrize(
@@ -138,11 +140,13 @@ async def test_a_form_login_and_a_recorded_one_pass_django_otp_one_after_the_oth
         url, fields = f"http://127.0.0.1:{site.port}/", {"#id_username": "user", "#id_password": "password"}
         form = [{"do": "fill", "selector": field, "secret": name} for field, name in fields.items()]
         recorded = [change(f"typed {name}", field) for field, name in fields.items()]
-        recording = export(
-            navigate(f"{url}login/"), *recorded, change("481516", "#id_otp_token"), on("click", "button")
-        )
+        recorded += [on("click", "button"), change("481516", "#id_otp_token"), on("click", "button")]
+        recording = export(navigate(f"{url}login/"), *recorded)
         for steps in (
-            {"url": f"{url}login/", "steps": [*form, FILL | {"selector": "#id_otp_token"}, click("button")]},
+            {
+                "url": f"{url}login/",
+                "steps": [*form, click("button"), FILL | {"selector": "#id_otp_token"}, click("button")],
+            },
             {"recording": substitute_secrets(recording, fields | {"#id_otp_token": TotpSecret(totp="otp")})},
         ):
             outcome = await job(

@@ -55,7 +55,7 @@ def test_credentials_that_cannot_be_used_are_refused(api, fields, field, words):
 def test_a_missing_secret_is_refused(admin, api):
     save(admin, "identities", "ada", **{"class": "default"})
     response = api.call("POST", "jobs", {"url": PAGE, "identity": "ada", "auth": {"username": "a", "secret": "web"}})
-    assert (response.json()["field"], "no secret named 'web'" in response.text) == ("auth", True)
+    assert (response.json()["field"], "no secret named 'web'" in response.text) == ("auth.secret", True)
 
 
 def test_policy_masks_the_password_and_keeps_it_for_the_same_origins(admin):

@@ -1,13 +1,15 @@
 import csv
 
+from django.contrib.auth.decorators import login_required
 from django.contrib.auth.views import LoginView
 from django.shortcuts import render
 from django.urls import path
 from django_otp.decorators import otp_required
-from django_otp.forms import OTPAuthenticationForm
+from django_otp.views import LoginView as CodeView
 
 
-@otp_required
+@login_required
+@otp_required(login_url="/code/")
 def orders(request):
     if not (file := request.FILES.get("orders")):
         return render(request, "upload.html")
@@ -17,6 +19,7 @@ def orders(request):
 
 
 urlpatterns = [
-    path("login/", LoginView.as_view(authentication_form=OTPAuthenticationForm, template_name="login.html")),
+    path("login/", LoginView.as_view(template_name="login.html")),
+    path("code/", CodeView.as_view(template_name="login.html", next_page="/")),
     path("", orders),
 ]
