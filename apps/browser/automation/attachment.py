@@ -149,6 +149,8 @@ def _build_context_options(device: DeviceProfile, proxy_url: str) -> dict[str, A
         "proxy": {"server": proxy_url},
         "viewport": {"width": device.width, "height": device.height},
         "device_scale_factor": device.scale,
+        "is_mobile": device.mobile,
+        "has_touch": device.touch,
         "user_agent": device.user_agent or None,
         "color_scheme": "null",  # the relay fills in the profile's
     }

@@ -14,7 +14,7 @@ from apps.core.events import event_log
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.fields import Undecryptable
 from apps.fleet.models import Group
-from apps.identities import secrets, sessions
+from apps.identities import certificates, secrets, sessions
 from apps.identities.models import Identity
 from apps.identities.sessions import CheckedOutSession, SessionKey
 from apps.jobs import sql
@@ -166,6 +166,7 @@ def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> At
         limits=workload_class.limits,
         session=session.storage if session else None,
         secrets=secrets.get_values(job.identity_id) if job.identity_id else {},
+        client_certificates=certificates.get_client_certificates(job.identity_id) if job.identity_id else (),
         login=Login.model_validate(workload_class.login) if session and workload_class.login else None,
         is_session_in_doubt=session is not None and (session.is_new or session.is_uncertain),
         function="" if job.is_startup_check else workload_class.function,
