@@ -3,6 +3,8 @@
 import statistics
 from dataclasses import dataclass
 
+from apps.identities import certificates
+from apps.identities.certificates import CertificateSummary
 from apps.identities.models import Identity, Secret, StoredSession
 from apps.jobs.models import Lease
 
@@ -19,6 +21,7 @@ class DurationStats:
 class IdentityStatus:
     sessions: list[StoredSession]
     secrets: list[Secret]
+    certificates: list[CertificateSummary]
     overruns: int
     needs_login: bool
     holder: Lease | None
@@ -35,6 +38,7 @@ def get_status(identity: Identity) -> IdentityStatus:
     return IdentityStatus(
         sessions=list(sessions.defer("sealed").order_by("profile__name", "region__name")),
         secrets=list(identity.secrets.defer("sealed").order_by("key")),
+        certificates=certificates.summarize(identity.certificates.all()),
         overruns=identity.overruns,
         needs_login=identity.needs_login,
         holder=identity.leases.filter(ended_at=None).select_related("attempt", "group__host").first(),

@@ -68,6 +68,7 @@ def reencrypt_all(actor: User) -> RotationResult:
             if identity := Identity.objects.select_for_update(no_key=True).filter(pk=pk).first():
                 result.reencrypt(identity.sessions.defer("sealed"), "sealed", "the session of {row}")
                 result.reencrypt(identity.secrets.defer("sealed"), "sealed", "the secret {row} of {row.identity}")
+                result.reencrypt(identity.certificates.defer("sealed"), "sealed", "the client certificate of {row}")
     job_inputs = key_rotation.rewrap_all()
     result.values += job_inputs.count
     if job_inputs.undecryptable:

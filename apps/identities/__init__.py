@@ -1,1 +1,1 @@
-"""Authorised accounts on sites, with their stored sessions and secrets."""
+"""Authorised accounts on sites, with their stored sessions, secrets and client certificates."""

@@ -1,7 +1,8 @@
-"""Import and forget an identity's sessions, and set and delete its secrets. No function returns a stored value."""
+"""Set and delete an identity's sessions, secrets and client certificates. No function returns a private value."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from django.contrib.auth.models import User
@@ -15,7 +16,8 @@ from apps.core.db.name_lookup import get_by_name
 from apps.core.errors import Invalid, NotFound, TooLarge
 from apps.core.fields import NAME_PATTERN, validate_name
 from apps.core.units import MB
-from apps.identities import importers, secrets, sessions
+from apps.identities import certificates, importers, secrets, sessions
+from apps.identities.certificate_files.reader import read_certificate
 from apps.identities.models import Identity, Secret
 from apps.policies import audit, permissions
 from apps.policies.models import Profile, Region
@@ -126,3 +128,40 @@ def delete_secret(actor: User, identity: Identity, key: str) -> None:
     if not _lock_identity(actor, identity).secrets.filter(key=(key := _validate_key(key))).delete()[0]:
         raise NotFound(f"The identity {identity} has no secret named {key!r}.", "key")
     audit.log("identity.secret_deleted", identity, actor, key=key)
+
+
+def set_certificate(
+    actor: User,
+    identity: Identity,
+    origins: Sequence[str],
+    certificate: bytes,
+    key: bytes | None = None,
+    passphrase: str = "",
+) -> certificates.CertificateSummary:
+    """Store a client certificate for these origins. `key` is needed only if the certificate's file has no key."""
+    require_manager(actor, identity)
+    origins = certificates.parse_origins(origins)
+    parsed = read_certificate(certificate, key, passphrase)  # can take seconds, so no lock is held yet
+    with transaction.atomic():
+        certificates.replace(_lock_identity(actor, identity), origins, parsed)
+        audit.log("identity.certificate_set", identity, actor, origins=origins, fingerprint=parsed.fingerprint)
+        _allow_login(actor, identity)
+        return certificates.summarize(identity.certificates.filter(fingerprint=parsed.fingerprint))[0]
+
+
+@transaction.atomic
+def delete_certificates(actor: User, identity: Identity, origins: Sequence[str] = ()) -> list[str]:
+    """Delete the client certificates of these origins, or else of all. Return the origins that had one."""
+    rows = _lock_identity(actor, identity).certificates.all()
+    stored = sorted(rows.values_list("origin", flat=True))
+    origins = certificates.parse_origins(origins) if origins else stored
+    if not stored:
+        raise NotFound(f"The identity {identity} has no client certificate.")
+    if missing := [origin for origin in origins if origin not in stored]:
+        raise NotFound(f"The identity {identity} has no client certificate for {missing[0]}.", "origins")
+    rows = rows.filter(origin__in=origins)
+    for deleted in certificates.summarize(rows):
+        details = {"origins": deleted.origins, "fingerprint": deleted.fingerprint}
+        audit.log("identity.certificate_deleted", identity, actor, **details)
+    rows.delete()
+    return origins

@@ -107,7 +107,7 @@ def record_login_result(
         event_log.record("identity.logged_in", identity.name, job=job_id)
         return
     to_block = row if is_refused else row.filter(open_logins__gte=MAX_UNCONFIRMED_LOGINS)
-    # A secret that was changed during the attempt has not been tried yet.
-    if to_block.exclude(secrets__set_at__gt=since).update(needs_login=True):
+    # A secret or a client certificate that was changed during the attempt has not been tried yet.
+    if to_block.exclude(secrets__set_at__gt=since).exclude(certificates__set_at__gt=since).update(needs_login=True):
         data = {"class": identity.workload_class.name, "job": job_id}
         event_log.record("identity.needs_login", identity.name, actor=None, wake=False, **data)

@@ -94,6 +94,8 @@ MESSAGES = {
     "identity.session_forgotten": "A session of the identity {subject} was forgotten.",
     "identity.secret_set": "The secret {key} of the identity {subject} was set.",
     "identity.secret_deleted": "The secret {key} of the identity {subject} was deleted.",
+    "identity.certificate_set": "The client certificate of the identity {subject} for {origins} was set.",
+    "identity.certificate_deleted": "The client certificate of the identity {subject} for {origins} was deleted.",
     "identity.created": "The identity {subject} was created.",
     "identity.changed": "The identity {subject} was changed.",
     "identity.deleted": "The identity {subject} was deleted.",

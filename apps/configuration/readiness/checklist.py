@@ -70,8 +70,8 @@ CHECKS = {
     "credentials": Check(
         "Passwords and tokens are in order",
         "A forgotten token or a logged password lets a stranger in, and access that expires unnoticed stops work.",
-        "No generated password is in use, no person has a permanent token, and no access that work depends on has "
-        "expired or is within a week of it.",
+        "No generated password is in use, no person has a permanent token, and no access or client certificate that "
+        "work depends on has expired or is within a week of it.",
     ),
     "alerts": Check(
         "Someone gets the alerts",

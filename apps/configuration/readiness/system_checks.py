@@ -1,12 +1,18 @@
 """The readiness checks of the whole system: credentials, alerts and backups."""
 
+from collections.abc import Iterator
+
 from django.db.models import Count
+from django.db.models.functions import Now
+from django.utils import timezone
 
 from apps.configuration.backups import history
 from apps.configuration.readiness.findings import CheckStatus, Finding, Fix, FixRole
 from apps.core.auth import tokens
 from apps.core.models import Token
-from apps.core.rendering.formats import format_command, format_duration, pluralize
+from apps.core.rendering.formats import format_command, format_duration, format_utc, join_truncated, pluralize
+from apps.identities import certificates
+from apps.identities.models import StoredCertificate
 from apps.notifications import access_expiry, deliveries, subscription_health
 from apps.notifications.models import Subscription
 
@@ -15,11 +21,12 @@ _CONFIRM = Fix("Copy the keys off the machine, and confirm it", FixRole.ADMIN, "
 
 
 def check_credentials() -> list[Finding]:
-    """Return a finding for each expiry that needs an admin, and one for people's permanent tokens."""
+    """Return a finding for each expiry that needs attention, and one for people's permanent tokens."""
     findings = [
         Finding(CheckStatus.TO_DO, expiry.summary, fixes=(Fix(expiry.title, FixRole.ADMIN, expiry.advice),))
         for expiry in access_expiry.find_expiries_stopping_work()
     ]
+    findings += _check_client_certificates()
     if counts := dict(tokens.get_permanent_personal().values_list("user__username").annotate(Count("pk"))):
         owners = ", ".join(f"{name} has {pluralize(count, 'token')}" for name, count in sorted(counts.items()))
         how = format_command("tokens", "revoke", "--permanent")
@@ -29,6 +36,20 @@ def check_credentials() -> list[Finding]:
     return findings or [
         Finding(CheckStatus.DONE, "No person has a permanent token, and nothing in use is about to expire.")
     ]
+
+
+def _check_client_certificates() -> Iterator[Finding]:
+    expiring = StoredCertificate.objects.filter(expires_at__lte=Now() + access_expiry.WARNING_PERIOD)
+    for certificate in certificates.summarize(expiring):
+        identity, origins = certificate.identity, certificate.origins
+        message = (
+            f"The client certificate of the identity {identity} for {join_truncated(origins)} "
+            f"{'expired' if certificate.expires_at <= timezone.now() else 'expires'} on {format_utc(certificate.expires_at)}."
+        )
+        how = format_command("identity", "certificate", identity, "FILE", *(f"--origin={one}" for one in origins))
+        initial = {"origins": " ".join(origins)}
+        fix = Fix("Replace the client certificate", FixRole.OWNER, how, identity, "set_certificate", initial)
+        yield Finding(CheckStatus.TO_DO, message, identity.workload_class, (fix,))
 
 
 def check_alerts() -> list[Finding]:

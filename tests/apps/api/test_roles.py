@@ -1,5 +1,6 @@
 """Test every role against every operation of the API."""
 
+import base64
 import re
 
 import pytest
@@ -24,6 +25,7 @@ from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, begun, requested
 from tests.support.factories.records import PAGE, Api, add_class, add_group, add_host, add_user, finish, submit
 from tests.support.factories.rollouts import candidate, compared, comparing, evidenced, place_of
+from tests.support.servers.tls import make_ca
 
 # `author` submitted the jobs, and `colleague` may submit to the same class.
 WITH_A_ROLE = {
@@ -78,6 +80,8 @@ ONE_OF = {
     "breaches": "{breach}",
     "capacity/peaks": "{peak}",
 }
+PKCS12 = base64.b64encode(make_ca().issue_client().pkcs12()).decode()
+
 TABLE = [
     *((f"GET {listing}", None, WITH_A_ROLE) for listing in [*ONE_OF, "tokens"]),
     *((f"GET {listing}/{one}", None, WITH_A_ROLE) for listing, one in ONE_OF.items()),
@@ -177,6 +181,8 @@ TABLE = [
     ("POST identities/shop/allow-login", None, MANAGERS),
     ("PUT identities/shop/secrets/pin", {"value": "another value"}, MANAGERS),
     ("DELETE identities/shop/secrets/pin", None, MANAGERS),
+    ("PUT identities/shop/certificate", {"origins": ["https://b.example"], "certificate": PKCS12}, MANAGERS),
+    ("DELETE identities/shop/certificate", None, MANAGERS),
 ]
 
 
@@ -218,6 +224,7 @@ def world(admin, host, monkeypatch):
     save_entry("routes", admin, {"name": "spare", "region": "local"})
     shop = save_entry("identities", admin, {"name": "shop", "class": "reports"})
     credentials.set_secret(admin, shop, "pin", "a value")
+    credentials.set_certificate(admin, shop, ["https://a.example"], PKCS12.encode())
     credentials.import_session(admin, shop, b"a.example\tFALSE\t/\tFALSE\t0\ta\t1\n")
 
     save_entry("recurring_jobs", admin, RECURRING)

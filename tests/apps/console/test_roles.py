@@ -30,6 +30,7 @@ from tests.apps.console.support import ConsoleClient, form_values, run_job
 from tests.support.entries import save_entry
 from tests.support.factories.evidence import approved, begun, measured, requested
 from tests.support.factories.records import PAGE, add_class, add_group, add_host, add_user, submit
+from tests.support.servers.tls import make_ca
 
 ADMIN = {"admin"}
 MANAGERS = ADMIN | {"owner"}
@@ -42,6 +43,7 @@ NOBODY = set()
 
 FAILURE = Failure(ErrorKind.APPLICATION, "http_error", "It answered 500.")
 PASSWORD = "a long and rare password"
+PKCS12 = make_ca().issue_client().pkcs12()
 SESSION = json.dumps({"cookies": [{"name": "a", "value": "b", "domain": "site.example", "path": "/"}]}).encode()
 RELEASE = "156.0.1"
 RECURRING = {"name": "nightly", "class": "shop", "cron": "0 3 * * *", "job": {"url": PAGE}}
@@ -130,6 +132,8 @@ ACTIONS = {
     "identities_identity_forget": (["identity", "session"], {}, MANAGERS),
     "identities_identity_set_secret": (["identity"], {"key": "pin", "value": "1234"}, MANAGERS),
     "identities_identity_delete_secret": (["identity", "secret"], {}, MANAGERS),
+    "identities_identity_set_certificate": (["identity"], {"certificate": PKCS12, "origins": "a.example"}, MANAGERS),
+    "identities_identity_delete_certificate": (["identity", "certificate"], {}, MANAGERS),
     "policies_providergroup_add": ([], {"name": "new"}, ADMIN),
     "policies_providergroup_edit": (["provider_group"], {"roles": ["admin"]}, ADMIN),
     "policies_providergroup_delete": (["provider_group"], {}, ADMIN),
@@ -188,6 +192,7 @@ def url_of(admin, host):
     identity = save_entry("identities", admin, {"name": "account", "class": "shop"})
     credentials.import_session(admin, identity, SESSION)
     credentials.set_secret(admin, identity, "password", "hunter2")
+    certificate = credentials.set_certificate(admin, identity, ["https://site.example"], PKCS12)
     Identity.objects.update(needs_login=True)
     spare = {"isolation": "isolation_policies", "profile": "profiles", "route": "routes", "region": "regions"}
     rows = {name: save_entry(key, admin, {"name": "spare"}) for name, key in spare.items()} | {
@@ -224,7 +229,7 @@ def url_of(admin, host):
     for name, target in paused.items():
         apply(admin, target, Control.PAUSE)
         rows[f"paused_{name}"] = target
-    keys = {name: row.pk for name, row in rows.items()} | {"secret": "password"}
+    keys = {name: row.pk for name, row in rows.items()} | {"secret": "password", "certificate": certificate.fingerprint}
     return lambda name, arguments: reverse(f"admin:{name}", args=[keys[argument] for argument in arguments])
 
 
@@ -236,7 +241,7 @@ def console_of(role):
 
 def as_sent(form, typed):
     sent = form | typed | {"csrfmiddlewaretoken": "t" * 32}
-    return sent | {"file": io.BytesIO(sent["file"])} if "file" in sent else sent
+    return {name: io.BytesIO(value) if isinstance(value, bytes) else value for name, value in sent.items()}
 
 
 def filled_in(url, typed):

@@ -1,7 +1,8 @@
-"""Endpoints for identities, with their sessions and secrets."""
+"""Endpoints for identities, with their sessions, secrets and client certificates."""
 
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
+from pydantic import Field
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -36,6 +37,15 @@ class SecretSerializer(serializers.ModelSerializer):
         fields = ["key", "set_at"]
 
 
+class CertificateSerializer(serializers.Serializer):
+    origins = serializers.ListField(child=serializers.CharField(), help_text="The origins that it is offered to.")
+    subject = serializers.CharField()
+    issuer = serializers.CharField()
+    fingerprint = serializers.CharField(help_text="The certificate's SHA-256 digest, in hexadecimal.")
+    expires_at = serializers.DateTimeField()
+    set_at = serializers.DateTimeField()
+
+
 class HolderSerializer(serializers.Serializer):
     job = serializers.UUIDField(source="job_id")
     host = related_name_field("group.host")
@@ -50,6 +60,7 @@ class TimesSerializer(serializers.Serializer):
 class IdentityStatusSerializer(serializers.Serializer):
     sessions = SessionSerializer(many=True)
     secrets = SecretSerializer(many=True)
+    certificates = CertificateSerializer(many=True)
     needs_login = serializers.BooleanField(help_text="A login has failed, and its jobs fail as `login_required`.")
     overruns = serializers.IntegerField(help_text="Jobs stopped or fenced while they held it.")
     holder = HolderSerializer(allow_null=True)
@@ -77,6 +88,17 @@ class SecretValue(Model):
     """It can be replaced, but never read back."""
 
 
+class CertificateUpload(Model):
+    origins: list[str]
+    """The https origins to offer it to. It replaces any certificate that they have."""
+    certificate: str = Field(repr=False)
+    """PEM text, or a PKCS #12 file in base64."""
+    key: str | None = Field(None, repr=False)
+    """The private key as PEM text, if `certificate` does not include it. It can never be read back."""
+    passphrase: str | None = Field(None, repr=False)
+    """The passphrase of the PKCS #12 file or of an encrypted key. It is not stored."""
+
+
 class IdentityViewSet(EntryViewSet, key="identities"):
     """Authorised accounts."""
 
@@ -85,7 +107,7 @@ class IdentityViewSet(EntryViewSet, key="identities"):
     @extend_schema(responses=IdentityStatusSerializer)
     @action(detail=True)
     def status(self, request: Request, name: str) -> Response:
-        """Its sessions, the keys of its secrets, and the jobs that hold it and wait for it."""
+        """Its sessions, the keys of its secrets, its client certificates, and the jobs that hold it and wait for it."""
         return Response(IdentityStatusSerializer(identity_status.get_status(self.get_object())).data)
 
     @extend_schema(
@@ -112,7 +134,7 @@ class IdentityViewSet(EntryViewSet, key="identities"):
 
     @post_action(url_path="allow-login", request=None, responses={204: None})
     def allow_login(self, request: Request, name: str) -> Response:
-        """After a failed login, let the next job try one. Setting a secret or importing a session does so too."""
+        """After a failed login, let the next job try one. So does setting a secret, a certificate or a session."""
         require_empty_request(request)
         credentials.allow_login(get_user(request), self.get_object())
         return Response(status=204)
@@ -129,4 +151,24 @@ class IdentityViewSet(EntryViewSet, key="identities"):
     def delete_secret(self, request: Request, name: str, key: str) -> Response:
         """Delete a secret."""
         credentials.delete_secret(get_user(request), self.get_object(), key)
+        return Response(status=204)
+
+    @extend_schema(request=CertificateUpload, responses=CertificateSerializer)
+    @action(detail=True, methods=["put"])
+    def certificate(self, request: Request, name: str) -> Response:
+        """Set the client certificate for some origins."""
+        parse_query(request)
+        user, identity, body = get_user(request), self.get_object(), parse_body(CertificateUpload, request)
+        certificate, key = body.certificate.encode(errors="replace"), (body.key or "").encode(errors="replace")
+        stored = credentials.set_certificate(
+            user, identity, body.origins, certificate, key or None, body.passphrase or ""
+        )
+        return Response(CertificateSerializer(stored).data)
+
+    @extend_schema(responses={204: None}, parameters=[OpenApiParameter("origin", str, many=True)])
+    @certificate.mapping.delete
+    def delete_certificate(self, request: Request, name: str) -> Response:
+        """Delete its client certificates: all, or those of the origins named."""
+        parse_query(request, "origin")
+        credentials.delete_certificates(get_user(request), self.get_object(), request.query_params.getlist("origin"))
         return Response(status=204)

@@ -12,7 +12,7 @@ from apps.policies.models import WorkloadClass
 
 
 class IdentityEntry(PolicyEntry):
-    """One authorised account. Its session and secrets are never part of an entry."""
+    """One authorised account. Its session, secrets and client certificates are never part of an entry."""
 
     class_: Name = Field(default_factory=str, alias="class")
     """The class whose jobs use it. It is required at first, and never changes."""

@@ -1,4 +1,4 @@
-"""Identity pages. Sessions and secrets can be set here, but are never shown."""
+"""Identity pages. Sessions, secrets and private keys can be set here, but are never shown."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,6 +18,7 @@ from apps.console.components.rendering import get_user, render
 from apps.console.entry_forms.schema_fields import get_name_choices
 from apps.console.pages.base_admin import POST_ONLY, handle_action, redirect_to
 from apps.console.pages.entry_admin import EntryAdmin
+from apps.console.pages.policy import identity_certificates
 from apps.console.pages.row_types import IdentityRow
 from apps.core.errors import NotFound
 from apps.core.rendering.sections import Banner, Button, Facts, Row, Section, Table
@@ -107,6 +108,7 @@ class IdentityAdmin(EntryAdmin):
         empty = "None yet. A step can fill in a secret by its name."
         buttons = [Button("Set a secret", cells.object_url(identity, "set_secret"))] if can_change else []
         yield Table("Secrets", ["Name", "Set", ""], secrets, empty, buttons)
+        yield identity_certificates.build_table(identity, status.certificates, can_change=can_change)
         yield self.get_history(identity)
 
     def get_buttons(self, user: User, identity: Identity) -> Iterator[Button]:
@@ -122,6 +124,8 @@ class IdentityAdmin(EntryAdmin):
             self.path("<pk>/sessions/<int:number>/forget/", "forget", self.forget),
             self.path("<pk>/secrets/", "set_secret", self.set_secret),
             self.path("<pk>/secrets/<key>/delete/", "delete_secret", self.delete_secret),
+            self.path("<pk>/certificates/", "set_certificate", identity_certificates.upload),
+            self.path("<pk>/certificates/<fingerprint>/delete/", "delete_certificate", identity_certificates.delete),
         ]
 
     def allow_login(self, request: HttpRequest, identity: Identity) -> HttpResponse:

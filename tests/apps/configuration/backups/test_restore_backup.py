@@ -23,7 +23,7 @@ from apps.core.models import Installation
 from apps.core.storage import marker as storage_marker
 from apps.core.storage.errors import StorageUnavailable
 from apps.core.storage.local import DurableStorage
-from apps.identities import secrets
+from apps.identities import certificates, credentials, secrets
 from apps.identities.models import Identity
 from apps.incidents.models import Incident
 from apps.jobs.models import Job
@@ -45,6 +45,7 @@ from tests.apps.notifications.support import happen, subscribe
 from tests.support.factories import evidence, rollouts
 from tests.support.factories.records import add_group, add_host, add_user, submit
 from tests.support.servers.s3 import BUCKET, S3
+from tests.support.servers.tls import make_ca
 from tests.support.system import CHECKOUT
 
 
@@ -67,7 +68,8 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
 ):
     default, first = WorkloadClass.objects.get(), Release.objects.get()
     tokens.issue(admin, add_user("olga", "operator"))
-    add_identity(admin, "shop")
+    client, origin = make_ca().issue_client(), "https://site.example"
+    credentials.set_certificate(admin, add_identity(admin, "shop"), [origin], client.pkcs12())
     subscribe()
     with transaction.atomic():
         happen()
@@ -101,6 +103,7 @@ def test_every_row_sequence_constraint_and_file_comes_back_in_a_bucket(
         assert loaded == [before]
         assert (restored.rows, restored.files, restored.lacking_releases) == (backup.rows, backup.files, [])
         assert secrets.get_values(Identity.objects.get().pk) == {"password": "password of shop"}
+        assert certificates.get_client_certificates(Identity.objects.get().pk) == (client.offered_to(origin),)
         assert (settings.FUNCTIONS / "shop" / "orders.py").read_text() == "ORDERS = 1"
         assert [row.name for row in Release.objects.order_by("pk") if browser_builds.find_stored_build(row.digest)] == [
             "156.0.1",

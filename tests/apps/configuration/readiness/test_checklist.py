@@ -250,4 +250,4 @@ def test_queries_do_not_grow_with_the_system(admin, shop):
 
     few = count()
     requested(measured(ready_class(admin, other := add_host("two", limit=8), "second"), other))
-    assert count() == few <= 18
+    assert count() == few <= 19
