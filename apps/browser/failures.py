@@ -20,7 +20,6 @@ PAGE_CLOSED = Failure(ErrorKind.APPLICATION, "page_closed", "The page closed its
 
 # Chromium's error name, our code, the message, and whether the failure is permanent.
 _NETWORK_ERRORS = (
-    ("CERT_|CERTIFICATE_", "bad_certificate", "has a certificate that is not trusted", True),
     ("SSL_|BAD_SSL_", "tls_failed", "did not complete a TLS handshake", True),
     ("TOO_MANY_REDIRECTS", "redirect_loop", "redirects without end", True),
     ("UNSAFE_PORT", "unsafe_port", "is on a port that browsers refuse", True),

@@ -14,12 +14,13 @@ from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.local_lease import LEASE_LAPSED, LocalLease
 from apps.egress import socks
 from apps.egress.dialer import Dialer, Resolver, system_resolver
-from apps.egress.guarded_socket import Guard, GuardedSocket, cancel_tasks, relay, wait_readable
+from apps.egress.guarded_socket import Guard, GuardedSocket, Stream, cancel_tasks, wait_readable
 from apps.egress.http_forwarder import HttpForwarder
 from apps.egress.ip_ranges import Address
 from apps.egress.listed_destinations import DestinationUnlisted, check_listed, unlisted_failure
-from apps.egress.proxy_url import parse_proxy
 from apps.egress.route_rules import SUBMITTED_HOST, DestinationDenied, RouteRules, check_addresses, check_target
+from apps.egress.tls.interceptor import TlsInterceptor
+from apps.egress.tls.stream import HANDSHAKE_RECORD
 from apps.egress.traffic import Traffic
 from apps.egress.upstream_proxy import TunnelRefused, UpstreamProxy
 from apps.egress.url_parsing import Target, get_target, parse_host, parse_port
@@ -32,7 +33,6 @@ MAX_DENIED = 100
 MAX_FAILURES = 1000
 GREETING_TIMEOUT_S = 30.0
 WATCH_INTERVAL_S = 0.25
-_TLS_HANDSHAKE = b"\x16"
 
 
 class _GateShut(Exception):
@@ -81,11 +81,12 @@ class Gate:
         """The reason by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts all connections."""
         self.on_host_fault: Callable[[Failure], None] = lambda _: None
         """Called when a connection fails because the host lacks a resource or the sandbox. The page is incomplete."""
+        self.tls = TlsInterceptor(rules, self._connect)
         self._rules = rules
         self._listed_only = listed_only
         self._lease: LocalLease | None = None
         self._dialer = Dialer(resolve, self._guard)
-        self._upstream = UpstreamProxy(rules.name, parse_proxy(rules.proxy), self._dialer) if rules.proxy else None
+        self._upstream = UpstreamProxy(rules, self._dialer) if rules.proxy else None
         self._resolves_names = not (rules.proxy and rules.proxy_resolves)
         self._failures: dict[Target, Failure] = {}
         self._connections: set[asyncio.Task[None]] = set()
@@ -126,6 +127,11 @@ class Gate:
             return self._failures.get(get_target(url))
         except ValueError:
             return None
+
+    async def inspect_certificate(self, url: str) -> None:
+        """Connect to a site that the browser could not load, so that `tls.explain_browser_error` can say more."""
+        with suppress(OSError, ValueError, _GateShut, DestinationDenied, DestinationUnlisted, JobFailed):
+            await self.tls.inspect(get_target(url))
 
     def _guard(self) -> None:
         if self._lease is None or self._lease.lapsed:
@@ -196,11 +202,13 @@ class Gate:
             self._record_success(target, time.monotonic() - began)
             try:
                 await socks.send_reply(browser, socks.Reply.SUCCEEDED)
-                await relay(browser, site)
+                await self.tls.relay(browser, site, target)
+            except (DestinationDenied, DestinationUnlisted, JobFailed) as error:  # from a second connection to the site
+                self._record_error(target, error)
             finally:
                 site.abort()
 
-    async def _connect(self, target: Target) -> GuardedSocket:
+    async def _connect(self, target: Target) -> Stream:
         self._guard()
         addresses = self._check_listed(target, check_target(self._rules, target))
         if not addresses and self._resolves_names:
@@ -213,7 +221,7 @@ class Gate:
         """Forward plain HTTP after a refused CONNECT. SOCKS does not name the protocol, so the first byte decides."""
         assert self._upstream is not None
         await socks.send_reply(browser, socks.Reply.SUCCEEDED)
-        if (await browser.peek()).startswith(_TLS_HANDSHAKE):
+        if (await browser.peek()).startswith(HANDSHAKE_RECORD):
             self._record_error(target, refused)
             return
         count_once = cache(partial(self._record_success, target, waited_s))

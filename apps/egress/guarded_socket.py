@@ -7,6 +7,7 @@ sockets have no such buffer: a relay holds one chunk, and reads the next only af
 import asyncio
 import socket
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -20,43 +21,15 @@ Guard = Callable[[], None]
 """Raises if nothing may be sent any more."""
 
 
-class GuardedSocket:
-    def __init__(self, sock: socket.socket, guard: Guard) -> None:
-        self._socket = sock
-        self._guard = guard
-        self._unread = b""
-        sock.setblocking(False)
-        with suppress(OSError):  # macOS refuses options once the peer has hung up
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+class Stream(ABC):
+    """One end of a connection: a TCP socket, or TLS over another stream."""
 
-    @classmethod
-    async def connect(cls, address: Address, port: int, guard: Guard) -> "GuardedSocket":
-        guard()
-        sock = cls(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6), guard)
-        try:
-            await asyncio.get_running_loop().sock_connect(sock._socket, (str(address), port))
-        except BaseException:
-            sock.close()
-            raise
-        return sock
+    _unread = b""
 
     async def read(self) -> bytes:
         """Read a chunk. Return b"" at the end of the stream."""
-        if self._unread:
-            data, self._unread = self._unread, b""
-            return data
-        while True:
-            # Waiting first, even when data is ready, keeps a fast download from starving the event loop.
-            await wait_readable(self._socket)
-            with suppress(BlockingIOError):
-                return self.receive()
-
-    def receive(self) -> bytes:
-        try:
-            return self._socket.recv(CHUNK_BYTES)
-        except OSError as error:
-            raise_if_host_fault(error)  # callers take any OSError for a peer that has hung up
-            raise
+        data, self._unread = self._unread, b""
+        return data or await self._read_chunk()
 
     async def read_exactly(self, size: int) -> bytes:
         data = b""
@@ -75,9 +48,69 @@ class GuardedSocket:
         self.unread(data)
         return data
 
+    async def copy_to(self, sink: "Stream") -> None:
+        """Copy to `sink` until the end of the stream."""
+        while data := await self.read():
+            await sink.write(data)
+
+    @abstractmethod
+    async def _read_chunk(self) -> bytes: ...
+
+    @abstractmethod
+    async def write(self, data: bytes | memoryview) -> None: ...
+
     @property
+    @abstractmethod
     def is_idle(self) -> bool:
         """Return true if the connection is still open and has nothing to read."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Shut down the writing half of the connection."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Reset the connection. The kernel drops unsent data, and the peer cannot mistake it for a normal end."""
+
+
+class GuardedSocket(Stream):
+    def __init__(self, sock: socket.socket, guard: Guard) -> None:
+        self._socket = sock
+        self._guard = guard
+        sock.setblocking(False)
+        with suppress(OSError):  # macOS refuses options once the peer has hung up
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @classmethod
+    async def connect(cls, address: Address, port: int, guard: Guard) -> "GuardedSocket":
+        guard()
+        sock = cls(socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6), guard)
+        try:
+            await asyncio.get_running_loop().sock_connect(sock._socket, (str(address), port))
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    async def _read_chunk(self) -> bytes:
+        while True:
+            # Waiting first, even when data is ready, keeps a fast download from starving the event loop.
+            await wait_readable(self._socket)
+            with suppress(BlockingIOError):
+                return self.receive()
+
+    def receive(self) -> bytes:
+        try:
+            return self._socket.recv(CHUNK_BYTES)
+        except OSError as error:
+            raise_if_host_fault(error)  # callers take any OSError for a peer that has hung up
+            raise
+
+    @property
+    def is_idle(self) -> bool:
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -100,8 +133,10 @@ class GuardedSocket:
             raise_if_host_fault(error)
             raise
 
-    async def copy_to(self, sink: "GuardedSocket") -> None:
-        """Copy to `sink` until the end of the stream."""
+    async def copy_to(self, sink: Stream) -> None:
+        if not isinstance(sink, GuardedSocket):
+            await super().copy_to(sink)
+            return
         unread, self._unread = self._unread, b""
         await sink.write(unread)
         while rest := await self._copy_until_blocked(sink):
@@ -132,20 +167,18 @@ class GuardedSocket:
             loop.remove_reader(descriptor)
 
     def finish(self) -> None:
-        """Shut down the writing half of the connection."""
         self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._socket.close()
 
     def abort(self) -> None:
-        """Reset the connection. The kernel drops unsent data, and the peer cannot mistake it for a normal end."""
         with suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
 
 
-async def relay(browser: GuardedSocket, site: GuardedSocket) -> None:
+async def relay(browser: Stream, site: Stream) -> None:
     """Copy in both directions until the browser disconnects, then close `site`. A browser never half-closes."""
 
     async def download() -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import h11
 
-from apps.egress.guarded_socket import GuardedSocket, relay, run_until_first_ends, wait_forever
+from apps.egress.guarded_socket import Stream, relay, run_until_first_ends, wait_forever
 from apps.egress.upstream_proxy import HttpConnection, UpstreamProxy, is_proxy_error
 from apps.egress.url_parsing import Target
 
@@ -14,7 +14,7 @@ class HttpForwarder:
     """Serves one of the browser's connections, over one connection to the proxy at a time."""
 
     def __init__(
-        self, browser: GuardedSocket, upstream: UpstreamProxy, target: Target, on_response: Callable[[], None]
+        self, browser: Stream, upstream: UpstreamProxy, target: Target, on_response: Callable[[], None]
     ) -> None:
         self._browser = HttpConnection(h11.SERVER, browser)
         self._upstream = upstream

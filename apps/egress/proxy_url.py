@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 
 from apps.egress.url_parsing import bracket_ipv6, parse_host, parse_port
 
-_DEFAULT_PORTS = {"http": "80", "socks5": "1080"}
+_DEFAULT_PORTS = {"http": "80", "https": "443", "socks5": "1080"}
 _AUTHORITY = re.compile(r"(?:(?P<login>[^/?#]*)@)?(?P<host>\[[^\]/?#@]*\]|[^/?#@:]*)(?::(?P<port>[^/?#@]*))?/?")
 
 
@@ -40,7 +40,7 @@ def parse_proxy(text: str) -> Proxy:
     if scheme == "socks5h":
         raise ValueError("Write socks5:// for the proxy, and set proxy_resolves to have it look names up.")
     if scheme not in _DEFAULT_PORTS:
-        raise ValueError("A proxy's URL must begin with http:// or socks5://.")
+        raise ValueError("A proxy's URL must begin with http://, https:// or socks5://.")
     match = _AUTHORITY.fullmatch(rest)
     if match is None:
         raise ValueError("A proxy's URL ends after the port. In a password, write / as %2F, ? as %3F and # as %23.")
@@ -60,7 +60,7 @@ def _parse_credentials(scheme: str, text: str) -> tuple[str, str]:
         raise ValueError("The proxy's user name and password must be UTF-8. Write % as %25.") from None
     if password and not username:
         raise ValueError("The proxy has a password but no user name.")
-    if scheme == "http" and ":" in username:
+    if scheme != "socks5" and ":" in username:
         raise ValueError("The user name for an HTTP proxy cannot hold a colon.")
     if scheme == "socks5" and longest > 255:
         raise ValueError("SOCKS5 takes a user name and a password of at most 255 bytes each.")

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from ipaddress import ip_address
 
-from apps.egress.guarded_socket import GuardedSocket
+from apps.egress.guarded_socket import Stream
 from apps.egress.proxy_url import Proxy
 from apps.egress.url_parsing import Target
 
@@ -30,7 +30,7 @@ class AuthenticationFailed(Exception):
     pass
 
 
-async def read_request(browser: GuardedSocket) -> tuple[str, int]:
+async def read_request(browser: Stream) -> tuple[str, int]:
     """Do the server's handshake, and return the host and port that the client requests."""
     methods = await browser.read_exactly(await _read_after_version(browser))
     if _NO_LOGIN not in methods:
@@ -45,11 +45,11 @@ async def read_request(browser: GuardedSocket) -> tuple[str, int]:
     return destination
 
 
-async def send_reply(browser: GuardedSocket, reply: Reply) -> None:
+async def send_reply(browser: Stream, reply: Reply) -> None:
     await browser.write(bytes([_VERSION, reply, 0, _IPV4]) + bytes(6))
 
 
-async def request_connection(sock: GuardedSocket, proxy: Proxy, target: Target) -> int:
+async def request_connection(sock: Stream, proxy: Proxy, target: Target) -> int:
     """Authenticate with a proxy and request a connection. Return the proxy's reply code."""
     methods = [_NO_LOGIN, _PASSWORD] if proxy.username else [_NO_LOGIN]
     await sock.write(bytes([_VERSION, len(methods), *methods]))
@@ -71,14 +71,14 @@ async def request_connection(sock: GuardedSocket, proxy: Proxy, target: Target) 
     return reply
 
 
-async def _read_after_version(sock: GuardedSocket) -> int:
+async def _read_after_version(sock: Stream) -> int:
     version, value = await sock.read_exactly(2)
     if version != _VERSION:
         raise ProtocolError
     return value
 
 
-async def _read_host_and_port(sock: GuardedSocket) -> tuple[str, int]:
+async def _read_host_and_port(sock: Stream) -> tuple[str, int]:
     _, address_type = await sock.read_exactly(2)
     if address_type == _NAME:
         [size] = await sock.read_exactly(1)

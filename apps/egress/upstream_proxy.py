@@ -5,6 +5,7 @@ Messages hold only our own text and status codes, since a proxy's text may echo 
 
 import asyncio
 import re
+import ssl
 from base64 import b64encode
 from collections.abc import Sequence
 
@@ -13,9 +14,12 @@ import h11
 from apps.core.failures import ErrorKind, JobFailed
 from apps.egress import socks
 from apps.egress.dialer import Dialer, interleave_families, network_failure
-from apps.egress.guarded_socket import GuardedSocket
+from apps.egress.guarded_socket import Stream
 from apps.egress.ip_ranges import Address
-from apps.egress.proxy_url import Proxy
+from apps.egress.proxy_url import parse_proxy
+from apps.egress.route_rules import RouteRules
+from apps.egress.tls import contexts, failures
+from apps.egress.tls.stream import TlsStream
 from apps.egress.url_parsing import Target, parse_host
 
 HANDSHAKE_TIMEOUT_S = 12.0
@@ -36,7 +40,7 @@ _SOCKS_CODES: dict[int, str] = {
     socks.Reply.CONNECTION_REFUSED: "connection_refused",
     socks.Reply.TIMED_OUT: "connection_timed_out",
 }
-_PROXY_FAILURE_CODES = ("proxy_unreachable", "proxy_auth_failed", "proxy_error")
+_PROXY_FAILURE_CODES = ("proxy_unreachable", "proxy_auth_failed", "proxy_error", "bad_certificate")
 # The headers by which Squid, tinyproxy and proxies that follow RFC 9209 mark their own errors.
 _ERROR_HEADERS = {
     b"x-squid-error": re.compile(rb"ERR_"),
@@ -50,9 +54,10 @@ class TunnelRefused(JobFailed):
 
 
 class UpstreamProxy:
-    def __init__(self, route: str, proxy: Proxy, dialer: Dialer) -> None:
-        self._route = route
-        self._proxy = proxy
+    def __init__(self, rules: RouteRules, dialer: Dialer) -> None:
+        self._route = rules.name
+        self._trusted_cas = rules.trusted_cas
+        self._proxy = parse_proxy(rules.proxy)
         self._dialer = dialer
 
     @property
@@ -60,18 +65,39 @@ class UpstreamProxy:
         login = b64encode(f"{self._proxy.username}:{self._proxy.password}".encode())
         return [(b"Proxy-Authorization", b"Basic " + login)] if self._proxy.username else []
 
-    async def dial(self) -> GuardedSocket:
+    async def dial(self) -> Stream:
         """Connect to the proxy itself, to which the route's lists do not apply."""
         proxy = Target(parse_host(self._proxy.host), self._proxy.port)
         try:
-            return await self._dialer.connect(proxy, await self._dialer.get_addresses(proxy))
+            sock = await self._dialer.connect(proxy, await self._dialer.get_addresses(proxy))
         except JobFailed as error:
             if error.failure.kind is not ErrorKind.NETWORK:
                 raise
             message = f"The proxy of route '{self._route}' cannot be reached. {error.failure.message}"
             raise network_failure("proxy_unreachable", message) from None
+        try:
+            return await self._start_tls(sock, proxy) if self._proxy.scheme == "https" else sock
+        except BaseException:
+            sock.close()
+            raise
 
-    async def tunnel(self, target: Target, addresses: Sequence[Address]) -> GuardedSocket:
+    async def _start_tls(self, sock: Stream, proxy: Target) -> TlsStream:
+        context = await asyncio.to_thread(contexts.get_client_context, self._trusted_cas, with_public_cas=True)
+        stream = TlsStream.to_server(sock, context, proxy.host, ["http/1.1"])
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                await stream.handshake()
+        except ssl.SSLCertVerificationError as error:
+            refused = failures.RefusedCertificate(
+                stream.get_peer_certificate(), error.verify_code, error.verify_message
+            )
+            subject = f"The proxy {self._proxy.address}"
+            raise JobFailed(failures.bad_certificate(subject, self._route, refused)) from None
+        except OSError:
+            raise self.failure("proxy_error", proxy) from None
+        return stream
+
+    async def tunnel(self, target: Target, addresses: Sequence[Address]) -> Stream:
         """Request a tunnel to each checked address in turn, or to the name if the proxy resolves it."""
         # IPv4 first: our own preference says nothing about the proxy's network.
         hosts = interleave_families(sorted(addresses, key=lambda address: address.version))
@@ -106,7 +132,7 @@ class UpstreamProxy:
             code = "connection_timed_out" if status == 504 else "address_unreachable"
         return self.failure(code, target, status)
 
-    async def _tunnel_to(self, requested: Target, target: Target) -> GuardedSocket:
+    async def _tunnel_to(self, requested: Target, target: Target) -> Stream:
         sock = await self.dial()
         handshake = self._socks_handshake if self._proxy.scheme == "socks5" else self._http_handshake
         try:
@@ -124,11 +150,11 @@ class UpstreamProxy:
             raise
         return sock
 
-    async def _socks_handshake(self, sock: GuardedSocket, requested: Target, target: Target) -> None:
+    async def _socks_handshake(self, sock: Stream, requested: Target, target: Target) -> None:
         if reply := await socks.request_connection(sock, self._proxy, requested):
             raise self.failure(_SOCKS_CODES.get(reply, "address_unreachable"), target)
 
-    async def _http_handshake(self, sock: GuardedSocket, requested: Target, target: Target) -> None:
+    async def _http_handshake(self, sock: Stream, requested: Target, target: Target) -> None:
         http = HttpConnection(h11.CLIENT, sock)
         headers = [(b"Host", str(requested).encode()), *self.auth_headers]
         await http.send(h11.Request(method="CONNECT", target=str(requested), headers=headers))
@@ -153,7 +179,7 @@ def is_proxy_error(response: h11.Response) -> bool:
 class HttpConnection:
     """One side of an HTTP/1.1 connection."""
 
-    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], sock: GuardedSocket) -> None:
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], sock: Stream) -> None:
         self.sock = sock
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
 
@@ -165,7 +191,7 @@ class HttpConnection:
             self.state.receive_data(await self.sock.read())
         return event
 
-    def detach(self) -> GuardedSocket:
+    def detach(self) -> Stream:
         """Return the socket for use by another protocol, with the bytes that were read past the last message."""
         self.sock.unread(self.state.trailing_data[0])
         return self.sock

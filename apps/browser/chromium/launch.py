@@ -18,6 +18,7 @@ from apps.browser.relay.server import RelayServer
 from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
 from apps.egress.gate import Gate
+from apps.egress.tls.authority import GateAuthority
 from apps.machine import sandbox
 
 LAUNCH_S = 45
@@ -42,7 +43,8 @@ class Chromium:
         self.gates: set[Gate] = set()
         """One for each context that may still be open. A gate's port stays bound, so that no other job inherits it."""
         self.relay = RelayServer()
-        self.driver = PlaywrightDriver(folder)
+        self.authority = GateAuthority()
+        self.driver = PlaywrightDriver(folder, self.authority)
         self._options = options
         self._child: BrowserProcess | None = None
         self._memory: MemoryWatchdog | None = None
@@ -125,7 +127,8 @@ class Chromium:
         await self.crashes.listen()
 
     async def _launch_browser(self, executable: Path, with_sandbox: bool) -> Browser:
-        arguments = switches.build_command_line(self._options, self.folder / "profile", with_sandbox)
+        profile = self.folder / "profile"
+        arguments = switches.build_command_line(self._options, profile, with_sandbox, self.authority.key_hash)
         self._child = child = await BrowserProcess.start(executable, self.folder, arguments)
         try:
             return await Browser.connect(child.connection.root, self.folder / "downloads")

@@ -16,6 +16,7 @@ from apps.browser.failures import PLAYWRIGHT_LOST
 from apps.core.failures import JobFailed
 from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
+from apps.egress.tls.authority import GateAuthority
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +33,12 @@ _NODE_LAUNCHER = Path(__file__).with_name("node.sh")
 class PlaywrightDriver:
     """The driver of one browser's jobs. One that dies or freezes is replaced when the next job needs it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, authority: GateAuthority) -> None:
         self.process: ProcessRef | None = None
         self.on_change: Callable[[], None] = lambda: None
         """Called when `process` changes."""
         self._folder = folder
+        self._authority = authority
         self._is_closed = False
         self._users = 0
         self._used_at = 0.0
@@ -144,6 +146,7 @@ class PlaywrightDriver:
         """
         pid_file = self._folder / "driver.pid"
         pid_file.unlink(missing_ok=True)
+        (self._folder / "gate-ca.pem").write_bytes(self._authority.build_ca_pem())
         variables = {
             "PLAYWRIGHT_NODEJS_PATH": str(_NODE_LAUNCHER),
             "LOADLINE_NODE": os.environ.get("PLAYWRIGHT_NODEJS_PATH", ""),

@@ -118,14 +118,20 @@ PREFERENCES = {
 """The profile's Preferences file, for the services that no switch turns off."""
 
 
-def build_command_line(release_options: Sequence[str], profile: Path, with_sandbox: bool) -> list[str]:
-    """Chromium uses the last value of a repeated switch, so a release's options can change only the rendering."""
+def build_command_line(
+    release_options: Sequence[str], profile: Path, with_sandbox: bool, gate_key_hash: str = ""
+) -> list[str]:
+    """Chromium uses the last value of a repeated switch, so a release's options can change only the rendering.
+
+    The browser accepts the certificates that have the public key with `gate_key_hash`: see `GateAuthority`.
+    """
     return [
         *_RENDERING,
         *release_options,
         *_AUTOMATION,
         *_NETWORK,
         *_RENDERERS,
+        f"--ignore-certificate-errors-spki-list={gate_key_hash}",
         f"--disable-features={','.join(_DISABLED_FEATURES)}",
         f"--enable-features={','.join(_ENABLED_FEATURES)}",
         f"--user-data-dir={profile}",

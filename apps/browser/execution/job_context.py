@@ -23,6 +23,7 @@ from apps.browser.settling.page_activity import TRACKER_SCRIPT
 from apps.core.failures import JobFailed
 from apps.egress.gate import Gate
 from apps.egress.route_rules import RouteRules
+from apps.egress.tls.client_certificate import ClientCertificate
 from apps.jobspec.attempt import AttemptSpec, DeviceProfile, get_effective_device
 
 T = TypeVar("T")
@@ -44,6 +45,7 @@ class ContextKey:
     """The settings that cannot change once a context is open."""
 
     route: RouteRules
+    client_certificates: tuple[ClientCertificate, ...]
     device: DeviceProfile
     keeps_console: bool
     playwright: ClientOptions | None
@@ -54,7 +56,9 @@ class ContextKey:
         diagnostics = spec.work.diagnostics
         options = ClientOptions(bool(spec.function), traces.SNAPSHOT_S if "trace" in diagnostics else None)
         playwright = options if needs_playwright(spec) else None
-        return cls(spec.route, get_effective_device(spec), "console" in diagnostics, playwright)
+        return cls(
+            spec.route, spec.client_certificates, get_effective_device(spec), "console" in diagnostics, playwright
+        )
 
 
 class JobContext:
@@ -63,6 +67,7 @@ class JobContext:
     def __init__(self, chromium: Chromium, key: ContextKey) -> None:
         self.key = key
         self.gate = Gate(key.route, listed_only=chromium.sandbox.listed_only)
+        self.gate.tls.enable(chromium.authority, key.client_certificates)
         chromium.gates.add(self.gate)
         self._chromium = chromium
         self.playwright = _create_attachment(chromium, key.playwright) if key.playwright else None

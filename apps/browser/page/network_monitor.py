@@ -54,6 +54,7 @@ class NetworkMonitor:
         self._images: dict[str, bool] = {}
         """The images that were received, and whether each is a submitted asset that has not been checked yet."""
         self._tasks: set[asyncio.Task[None]] = set()
+        self._inspections: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._has_exceeded_request_limits = False
         gate.on_host_fault = self.abort
@@ -73,6 +74,8 @@ class NetworkMonitor:
         for message in self._gate.denied.values():
             self._builder.warn("denied", message)
         self._stopped = True
+        for inspection in self._inspections:
+            inspection.cancel()
 
     def abort(self, failure: Failure) -> None:
         if not self.aborted.done():
@@ -129,7 +132,16 @@ class NetworkMonitor:
         """Return why a document did not load. Chromium has only one error for all that the gate refuses."""
         if (status := self.get_status(url)) >= 400:
             return failures.http_error(url, status)
-        return self._get_host_fault(url, error) or self._gate.get_failure(url) or failures.network_error(url, error)
+        return self._get_host_fault(url, error) or self._get_network_failure(url, error)
+
+    async def wait_for_certificates(self) -> None:
+        """Wait until the gate has inspected the sites that failed, so that a failure can name a certificate."""
+        if self._inspections:
+            await asyncio.wait(self._inspections)
+
+    def _get_network_failure(self, url: str, error: str) -> Failure:
+        known = self._gate.get_failure(url) or self._gate.tls.explain_browser_error(url, error)
+        return known or failures.network_error(url, error)
 
     def _get_host_fault(self, url: str, error: str) -> Failure | None:
         if error.endswith(host_faults.INSUFFICIENT_RESOURCES):
@@ -176,7 +188,10 @@ class NetworkMonitor:
             _remember(self._errors, request.url, error)
         elif not request.url.startswith(_SCHEMES) and _is_from_bundle(request):  # as with C:\logo.png
             self.abort(missing_asset_failure(request.url))
-        failure = self._gate.get_failure(request.url) or failures.network_error(request.url, error)
+        if request.is_main_document and self._gate.tls.needs_inspection(request.url, error):
+            self._inspections.add(inspection := asyncio.create_task(self._gate.inspect_certificate(request.url)))
+            inspection.add_done_callback(self._inspections.discard)
+        failure = self._get_network_failure(request.url, error)
         if failure.code == "destination_denied":
             self.check_denials()
         if _is_resource(request) and (

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from http import HTTPStatus
 from typing import Any, Literal, TypeVar
 
 from apps.browser import failures
@@ -17,7 +18,8 @@ from apps.browser.page.http_auth.authenticator import Authenticator
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.page_monitor import PageMonitor
 from apps.browser.settling.waiter import SettleWaiter
-from apps.core.failures import Failure, JobFailed
+from apps.core.failures import ErrorKind, Failure, JobFailed
+from apps.egress.tls.failures import explain_nginx_error
 from apps.jobspec.base import LoadState
 from apps.jobspec.work import Work
 
@@ -149,13 +151,21 @@ class Tab:
         failure = _not_a_page(self.url).failure if state["type"] == "application/pdf" else self.failure(state["status"])
         if failure:
             await self.wait_for_redirect()
-            raise JobFailed(failure)
+            raise JobFailed(await self._add_certificate_details(failure))
         # Wait for a late redirect after the action, when most of that time has already passed.
         value = await action()
         await self.wait_for_redirect()
         if state["cut"] and state["type"] == "text/html" and self.url.startswith("http"):
             self.monitor.warn("page_truncated", f"{self.url} stopped itself before all of its HTML had been read.")
         return value
+
+    async def _add_certificate_details(self, failure: Failure) -> Failure:
+        if failure.kind is ErrorKind.NETWORK:
+            await self.monitor.wait_for_certificates()
+            return self.failure() or failure
+        if failure.status == HTTPStatus.BAD_REQUEST and self.url.startswith("https:"):
+            return explain_nginx_error(failure, str(await self.call("() => document.title")))
+        return failure
 
     async def _wait_for_network_idle(self) -> None:
         while not self.monitor.idleness.is_idle(self.page):

@@ -3,7 +3,8 @@
 Left out on purpose are the methods that write the host's files, go around the gate or the relay, or affect the whole
 browser: `Tracing`, `Memory`, `SystemInfo`, `Extensions`, `PWA`, `Tethering`, `Browser.crash`, `Emulation.addScreen`,
 `Page.addCompilationCache`, `Security.setIgnoreCertificateErrors`, `Target.exposeDevToolsProtocol`,
-`Target.sendMessageToTarget` and `Target.setRemoteLocations`, among others.
+`Target.sendMessageToTarget` and `Target.setRemoteLocations`, among others. So are `Security.enable` and
+`Network.getCertificate`, which would reveal the public key of the gate's certificates: see `GateAuthority`.
 """
 
 from apps.browser.cdp.connection import list_methods
@@ -61,7 +62,6 @@ TARGET_METHODS = list_methods(
     Runtime="addBinding awaitPromise callFunctionOn compileScript disable discardConsoleEntries enable evaluate "
     "getHeapUsage getProperties queryObjects releaseObject releaseObjectGroup removeBinding runIfWaitingForDebugger "
     "runScript terminateExecution",
-    Security="disable enable",
     Storage="clearDataForOrigin clearDataForStorageKey getStorageKey getStorageKeyForFrame getUsageAndQuota",
     WebAuthn="addCredential addVirtualAuthenticator clearCredentials disable enable getCredential getCredentials "
     "removeCredential removeVirtualAuthenticator setAutomaticPresenceSimulation setUserVerified",

@@ -75,10 +75,12 @@ class DownloadStep:
         """Click, and return the URL and file name of a caught link, or two empty strings if a download began."""
         caught = await frame.evaluate_handle(_CATCH_LINK)
         try:
-            with self._collect_failures(frame.url) as load_failures:
+            with self._collect_failed_requests(frame.url) as failed:
                 await click()
                 while not self._began.done():
-                    if failure := self._tab.failure() or next(iter(load_failures), None):
+                    if self._get_failure(failed):
+                        await self._tab.monitor.wait_for_certificates()
+                    if failure := self._get_failure(failed):
                         raise JobFailed(failure)
                     # The page can put any value there, and may have navigated away.
                     with contextlib.suppress(PlaywrightError, ValueError, TypeError):
@@ -89,10 +91,17 @@ class DownloadStep:
             self._tab.monitor.spawn(caught.evaluate("caught => caught.stop()"))
         return "", ""
 
+    def _get_failure(self, failed: list[Request]) -> Failure | None:
+        if (failure := self._tab.failure()) or not failed:
+            return failure
+        if (request := failed[0]).status >= 400:
+            return failures.http_error(request.url, request.status)
+        return self._tab.monitor.get_load_failure(request.url, request.error)
+
     @contextlib.contextmanager
-    def _collect_failures(self, frame_url: str) -> Iterator[list[Failure]]:
-        """Collect the failures of document requests in the clicked frame or in a new window."""
-        context, collected = self._tabs.context, list[Failure]()
+    def _collect_failed_requests(self, frame_url: str) -> Iterator[list[Request]]:
+        """Collect the document requests that fail in the clicked frame or in a new window."""
+        context, collected = self._tabs.context, list[Request]()
         known_pages = set(context.pages)
         clicked_ids = {frame.id for frame in self._tab.page.frames if frame.url == frame_url}
 
@@ -102,11 +111,11 @@ class DownloadStep:
 
         def on_response(request: Request) -> None:
             if request.status >= 400 and is_ours(request):
-                collected.append(failures.http_error(request.url, request.status))
+                collected.append(request)
 
         def on_failed(request: Request) -> None:
             if request.error != ABORTED and is_ours(request):  # a request that becomes a download is aborted
-                collected.append(self._tab.monitor.get_load_failure(request.url, request.error))
+                collected.append(request)
 
         context.on("response", on_response)
         context.on("requestfailed", on_failed)
@@ -141,6 +150,7 @@ class DownloadStep:
             if response.get("errorText", ABORTED) == ABORTED:
                 raise failures.job_failed("no_content", f"{url} gave no file, as with status 204.")
             await tab.wait_for_document()
+            await tab.monitor.wait_for_certificates()
             raise JobFailed(tab.monitor.get_load_failure(url, response["errorText"]))
 
     async def _receive(self, download: Download) -> ArtifactContent:

@@ -9,7 +9,7 @@ import time
 import traceback
 from base64 import b64encode
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import httpx
@@ -21,6 +21,7 @@ from apps.core.failures import ErrorKind
 from apps.core.local_lease import LocalLease
 from apps.egress.gate import Gate
 from apps.egress.route_rules import RouteRules
+from apps.egress.tls.contexts import add_trusted_cas
 from apps.jobs.models import Job
 from apps.notifications import access_expiry
 from apps.notifications.models import Channel, Delivery, FailureReason
@@ -81,9 +82,11 @@ def build_slack_payload(text: str, link: str | None = None) -> dict[str, Any]:
     return {"text": f"{text} {link}" if link else text, "mrkdwn": False, "unfurl_links": False}
 
 
-@cache
-def _get_ssl_context() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
+@lru_cache(maxsize=16)
+def _get_ssl_context(trusted_cas: str) -> ssl.SSLContext:
+    context = httpx.create_ssl_context()
+    add_trusted_cas(context, trusted_cas)
+    return context
 
 
 async def post(
@@ -97,7 +100,8 @@ async def post(
     gate.admit(lease)
     try:
         # A bare transport follows no redirect, reads no proxy variable, and logs no URL.
-        async with httpx.AsyncHTTPTransport(proxy=gate.proxy_url, verify=_get_ssl_context()) as transport:
+        ssl_context = _get_ssl_context(rules.trusted_cas)
+        async with httpx.AsyncHTTPTransport(proxy=gate.proxy_url, verify=ssl_context) as transport:
             async with asyncio.timeout(deadline - time.monotonic()):
                 request = httpx.Request("POST", target, headers=headers, content=body)
                 response = await transport.handle_async_request(request)

@@ -284,7 +284,7 @@ def test_any_login_survives_its_url(username, password):
     ("text", "cause"),
     [
         ("u:hunter2@p.test:1", "must begin with"),
-        ("https://u:hunter2@p.test", "must begin with"),
+        ("ftp://u:hunter2@p.test", "must begin with"),
         ("socks5h://u:hunter2@p.test", "proxy_resolves"),
         ("http://u:12/hunter2@p.test:1", "%2F"),
         ("http://u:12#hunter2@p.test:1", "%23"),

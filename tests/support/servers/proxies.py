@@ -6,10 +6,13 @@ import ipaddress
 import select
 import socket
 import socketserver
+import ssl
 import sys
 import threading
 from base64 import b64encode
 from urllib.parse import quote, urlsplit
+
+from tests.support.servers.tls import server_context
 
 PASSWORD = "p@ss:/#%25 x"
 
@@ -45,7 +48,7 @@ class _Proxy(socketserver.ThreadingTCPServer):
         return socket.create_connection((str(address), port))
 
     def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):
+        if not isinstance(sys.exception(), ConnectionError | ssl.SSLError):
             super().handle_error(request, client_address)
 
 
@@ -87,7 +90,7 @@ class _HttpHandler(socketserver.StreamRequestHandler):
             return self.refuse(503, "ERR_CONNECT_FAIL 111")
         if method == "CONNECT":
             self.request.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            return _splice(self.request, site)
+            return self.server.tunnel(self.request, site)
         return self.forward(method, url, site)
 
     def forward(self, method, url, site):
@@ -124,6 +127,35 @@ class HttpProxy(_Proxy):
         self.connect_ports = connect_ports
         self.forbidden_paths = set()
         self.connections = 0
+
+    def tunnel(self, client, site):
+        _splice(client, site)
+
+
+class HttpsProxy(HttpProxy):
+    """A proxy that is itself reached over TLS."""
+
+    scheme = "https"
+
+    def __init__(self, certificate, **options):
+        super().__init__(**options)
+        self.context = server_context(certificate)
+
+    def finish_request(self, request, client_address):
+        with self.context.wrap_socket(request, server_side=True) as secured:
+            super().finish_request(secured, client_address)
+
+
+class InspectingProxy(HttpProxy):
+    """Decrypts each tunnel under its own certificate. It speaks plain HTTP to the site."""
+
+    def __init__(self, certificate, **options):
+        super().__init__(**options)
+        self.context = server_context(certificate)
+
+    def tunnel(self, client, site):
+        with site, self.context.wrap_socket(client, server_side=True) as secured:
+            _splice(secured, site)
 
 
 class _SocksHandler(socketserver.BaseRequestHandler):

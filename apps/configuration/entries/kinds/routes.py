@@ -14,6 +14,7 @@ from apps.core.errors import Conflict, Invalid
 from apps.egress.proxy_url import parse_proxy
 from apps.egress.route_rules import DestinationDenied, check_target, parse_destination
 from apps.egress.rule_entries import parse_rule_entry
+from apps.egress.tls import trusted_cas
 from apps.egress.url_parsing import Target
 from apps.policies.models import Region, Route
 
@@ -45,6 +46,7 @@ def _normalize_proxy(text: str) -> str:
 
 Destination = Annotated[SingleLine, Field(max_length=300), AfterValidator(parse_destination)]
 Destinations = Annotated[list[Destination], Field(max_length=1000), AfterValidator(deduplicate)]
+Certificates = Annotated[str, Field(max_length=trusted_cas.MAX_LENGTH), AfterValidator(trusted_cas.normalize)]
 Ceiling = Annotated[int, Field(ge=1, le=1_000_000)]
 
 
@@ -62,9 +64,11 @@ class RouteEntry(PolicyEntry):
     deny: Destinations = []
     """Destinations that are never reached."""
     proxy: Annotated[str, Field(max_length=4096), AfterValidator(_normalize_proxy)] | None = None
-    """An http:// or socks5:// URL. Its credentials read back as `***`, which keeps them for the same address."""
+    """An http(s):// or socks5:// URL. Its credentials read back as `***`, which keeps them for the same address."""
     proxy_resolves: bool = False
     """The proxy looks names up, and the route reaches only the names that it lists."""
+    trusted_cas: Certificates = ""
+    """Certificates in PEM format that sites and the proxy are trusted under, besides the public authorities."""
     max_jobs: Ceiling | None = None
     """Jobs at once, across the fleet."""
     max_starts_per_minute: Ceiling | None = None
@@ -74,7 +78,7 @@ class RouteEntry(PolicyEntry):
 class RouteKind(EntryKind[Route]):
     key, subject, model, entry = "routes", "route", Route, RouteEntry
     columns = {name: name for name in ("region", "allow_private", "allow", "deny", "proxy_resolves")}
-    columns |= {name: name for name in ("max_jobs", "max_starts_per_minute")}
+    columns |= {name: name for name in ("trusted_cas", "max_jobs", "max_starts_per_minute")}
     references = {"region": Region}
     built_in = ("default",)
 
@@ -93,6 +97,9 @@ class RouteKind(EntryKind[Route]):
         if path == "proxy" and value and (proxy := parse_proxy(value)).username:
             return _mask_credentials(proxy.address)
         return value
+
+    def format_for_log(self, name: str, path: str, value: Any) -> Any:
+        return trusted_cas.describe(value) if path == "trusted_cas" else super().format_for_log(name, path, value)
 
     def normalize(self, change: EntryChange) -> None:
         if _is_masked(url := change.provided.get("proxy")):

@@ -11,6 +11,7 @@ from django.contrib.auth.models import User
 from django.db.models import Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Now
 from django.http import HttpRequest
+from django.utils.html import format_html_join
 
 from apps.configuration.entries.fields import MASK, FlatValues
 from apps.configuration.entries.registry import ENTRY_KINDS
@@ -24,6 +25,7 @@ from apps.console.pages.row_types import RouteRow
 from apps.core.errors import Invalid
 from apps.core.rendering.sections import Row, Section, Table
 from apps.egress.proxy_url import parse_proxy
+from apps.egress.tls import trusted_cas
 from apps.fleet.models import Host
 from apps.jobs import route_stats
 from apps.jobs.models import Attempt
@@ -39,6 +41,7 @@ _UNSET_LABELS = {
     "allow": "Any public address",
     "deny": "None",
     "proxy": "Direct",
+    "trusted_cas": "Only the public authorities",
 }
 
 
@@ -56,6 +59,13 @@ def _clamped_note(route: RouteRow, window: timedelta) -> str:
     return f"only the last {cells.duration(span.total_seconds())}" if span < window else ""
 
 
+class CertificatesField(forms.CharField):
+    widget = forms.Textarea({"rows": 8, "spellcheck": "false", "placeholder": "-----BEGIN CERTIFICATE-----"})
+
+    def has_changed(self, initial: str | None, data: str | None) -> bool:
+        return (initial or "").split() != (data or "").split()  # a browser submits line breaks as CRLF
+
+
 class RouteForm(EntryForm):
     """A route's form, with separate fields for the proxy's credentials so that a password needs no URL escaping."""
 
@@ -67,6 +77,9 @@ class RouteForm(EntryForm):
             "Proxy password", required=False, help_text="Stored encrypted, and never shown."
         )
         self.layout["Proxy"][1:1] = ["proxy_user", "proxy_password"]
+        self.fields["trusted_cas"] = CertificatesField(
+            label=self.fields["trusted_cas"].label, help_text=self.fields["trusted_cas"].help_text, required=False
+        )
 
     def get_changes(self) -> FlatValues:
         url, user, password = (self.cleaned_data[name] for name in ("proxy", "proxy_user", "proxy_password"))
@@ -78,10 +91,12 @@ class RouteForm(EntryForm):
         return super().get_changes() | {"proxy": url.replace(f"{MASK}@", "").replace("://", f"://{credentials}@", 1)}
 
     def clear_secrets(self) -> None:
-        typed = self.data.get("proxy", "").strip()
+        data: Any = self.data
+        if trusted_cas.has_private_key(data.get("trusted_cas", "")):
+            data["trusted_cas"] = self.initial.get("trusted_cas", "")
+        typed = data.get("proxy", "").strip()
         if not typed or typed == self.initial.get("proxy"):
             return
-        data: Any = self.data
         try:
             proxy = parse_proxy(typed)
         except ValueError:
@@ -123,6 +138,7 @@ class RouteAdmin(EntryAdmin):
         "Route": {"region": "Region", "max_jobs": "Most jobs at once", "max_starts_per_minute": "Most starts a minute"},
         "Destinations": {"allow_private": "Private, and allowed", "allow": "Allow only", "deny": "Deny"},
         "Proxy": {"proxy": "Proxy", "proxy_resolves": "The proxy resolves names"},
+        "Certificate authorities": {"trusted_cas": "Trusted CAs"},
     }
     immutable_fields = ("region",)
     extra_help = {"allow_private": "Such as `localhost:3000`, `10.2.0.0/16` or `wiki.corp.example`."}
@@ -133,6 +149,8 @@ class RouteAdmin(EntryAdmin):
     """Not `job`: the statistics read thousands of attempts, which is too slow to repeat after every job."""
 
     def _format_value(self, path: str, value: Any) -> str:
+        if path == "trusted_cas" and value:
+            return format_html_join("", "<div>{}</div>", ((line,) for line in trusted_cas.describe(value)))
         return _UNSET_LABELS[path] if path in _UNSET_LABELS and not value else super()._format_value(path, value)
 
     def get_rows(self) -> QuerySet[Route]:
