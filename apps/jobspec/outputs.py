@@ -168,7 +168,7 @@ class PdfOptions(Model):
     format: Paper | None = None
     """The paper. By default the page's CSS `@page` size, or else A4."""
     width: Side | None = None
-    """The paper's width, with `height` and in place of `format`."""
+    """The paper's width, in place of `format`. It needs `height` or `single_page`."""
     height: Side | None = None
     """The paper's height."""
     landscape: bool | None = None
@@ -198,8 +198,10 @@ class PdfOptions(Model):
 
     @model_validator(mode="after")
     def _check_paper(self) -> Self:
-        if (self.width is None) != (self.height is None):
-            raise ValueError("Give both `width` and `height`, or neither.")
+        if self.single_page and self.height is None:
+            self.allow_one("width", "landscape")
+        elif (self.width is None) != (self.height is None):
+            raise ValueError("Give both `width` and `height`, or neither. With `single_page`, `width` is enough.")
         self.allow_one("format", "width")
         self.allow_one("single_page", "page_ranges")
         if self.paper and (fault := get_margin_error(self.margins, self.paper)):
@@ -215,6 +217,8 @@ class PdfOptions(Model):
         """Return the paper's width and height in inches, if the job sets them."""
         if self.width is not None and self.height is not None:
             return orient_paper((to_inches(self.width), to_inches(self.height)), self.landscape)
+        if self.width is not None:
+            return to_inches(self.width), PAPER_INCHES["A4"][1]
         return orient_paper(PAPER_INCHES[self.format], self.landscape) if self.format else None
 
     @property

@@ -40,6 +40,10 @@ class PdfFile:
             return 0
         return self.follow(self.read(int(reference[1])), *keys[1:]) if keys[1:] else int(reference[1])
 
+    def count_pages(self) -> int:
+        count = re.search(rb"/Count (\d+)", self.read(self.follow(self.trailer, "Root", "Pages")))
+        return int(count[1]) if count else 0
+
     def get_text(self, number: int, key: str) -> str:
         entry = _find_text(self.read(number), key)
         return decode_text(entry[2]) if entry else ""

@@ -10,6 +10,7 @@ from apps.browser.capture.adjustments import fixed_bars
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
 from apps.browser.capture.pdf import header_footer, iframe_pictures, metadata, print_layout, webgl
+from apps.browser.capture.pdf.single_page import SinglePagePrinter
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.capture.scroll_through import load_whole_page
@@ -60,10 +61,20 @@ async def print_page(
         redacted = _redact_url_and_title(document, builder)
         data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), redacted)
 
-    async def print_again(**changed: Any) -> bytes:
+    async def print_masked(options: PdfOptions, page_height: float | None = None) -> bytes:
         async with mask_secrets(tab, builder, links=True):
-            return await _print(tab, chosen.model_copy(update=changed), paper, redacted)
+            return await _print(tab, options, paper, redacted, page_height)
 
+    single_page = SinglePagePrinter(adjuster.overrides, print_masked)
+
+    async def print_again(**changed: Any) -> bytes:
+        again = chosen.model_copy(update=changed)
+        return await (single_page.print(again) if options.single_page else print_masked(again))
+
+    if options.single_page:
+        paper = paper or _read_paper_size(data)
+        await single_page.prepare(chosen, paper[1])
+        data = await print_again()
     if loaded.has_fixed:
         paper_height = _read_paper_size(data)[1] / to_inches(chosen.scale or 1)
         data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, paper_height, print_again)
@@ -135,13 +146,16 @@ def _read_paper_size(pdf: bytes) -> Paper:
     return float(box[1]) / 72, float(box[2]) / 72
 
 
-async def _print(tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str]) -> bytes:
+async def _print(
+    tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str], page_height: float | None = None
+) -> bytes:
+    """Print once. With `page_height` the page has that height, while media queries still see the paper."""
     width, height = paper or orient_paper(PAPER_INCHES["A4"], options.landscape)
     margins = options.margins
     arguments = await header_footer.build_print_arguments(tab, options, margins, width, redacted)
     # The page's CSS overrides Chromium's print options, so apply ours as CSS too.
     rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
-    rules += [f"size:{width}in {height}in !important"] if paper else []
+    rules += [f"size:{width}in {page_height or height}in !important"] if paper else []
     if rules:
         await tab.call(_SET_STYLESHEET, f"@page{{{';'.join(rules)}}}")
     arguments |= dict.fromkeys(("marginTop", "marginRight", "marginBottom", "marginLeft"), 0)
