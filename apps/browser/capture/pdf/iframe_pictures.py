@@ -11,6 +11,7 @@ from functools import partial
 from apps.browser.capture import iframes
 from apps.browser.capture.adjustments.top_layer import MOVE_TO_TOP_LAYER
 from apps.browser.capture.iframes import Iframe, IframeCapturer
+from apps.browser.capture.screen_query import SCREEN_QUERY
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.javascript import RemoteObject
@@ -18,20 +19,19 @@ from apps.browser.failures import BrowserError
 from apps.browser.page.geometry import Box, Tiles, get_layout
 from apps.browser.page.tab import Tab
 
-# Only a media query listener that fires during printing sees the page as it is laid out on the paper.
-_MEASURE_ON_PAPER = """iframe => {
-  const measure = () => {
-    const style = getComputedStyle(iframe), padding = side => parseFloat(style[`padding${side}`]);
+_MEASURE_ON_PAPER = f"""iframe => {{
+  const measure = () => {{
+    const style = getComputedStyle(iframe), padding = side => parseFloat(style[`padding${{side}}`]);
     const width = iframe.clientWidth - padding("Left") - padding("Right");
     return [width, iframe.clientHeight - padding("Top") - padding("Bottom")].map(Math.round);
-  };
-  const query = matchMedia(`(width: ${innerWidth}px) and (height: ${innerHeight}px)`);
+  }};
+  const query = {SCREEN_QUERY};
   const hasNoScripts = matchMedia("(scripting: none)").matches;
   const isFluid = ["width", "max-width"].some(name => /%/.test(iframe.computedStyleMap().get(name)));
-  const gauge = {size: measure(), isSure: !(hasNoScripts && isFluid), cancel: () => query.onchange = null};
-  query.onchange = ({matches}) => { if (!matches) gauge.size = measure(); };
+  const gauge = {{size: measure(), isSure: !(hasNoScripts && isFluid), cancel: () => query.onchange = null}};
+  query.onchange = ({{matches}}) => {{ if (!matches) gauge.size = measure(); }};
   return gauge;
-}"""
+}}"""
 _SET_BACKGROUND = """async (iframe, src) => {
   await Object.assign(new Image(), {src}).decode();  // the page's security policy may refuse it
   const before = iframe.style.cssText;

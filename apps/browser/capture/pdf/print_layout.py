@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from apps.browser.capture.screen_query import SCREEN_QUERY
 from apps.browser.page.tab import Tab
 
 # `ink` is the box of what an element visibly paints, and `text` is the box of the part that is text.
@@ -57,7 +58,6 @@ _SURVEY = """() => {
   const rtl = getComputedStyle(document.body ?? html).direction === "rtl";
   return {drawn, scrollers, cut, width, needed: Math.max(0, rtl ? width - ink.left - scrollX : ink.right + scrollX)};
 }"""
-# Only a media query listener that fires during printing sees the page as it is laid out on the paper.
 _BEGIN = f"""() => {{
   const survey = {_SURVEY};
   const parent = node => node.assignedSlot ?? node.parentElement ?? node.getRootNode().host;
@@ -114,7 +114,7 @@ _BEGIN = f"""() => {{
   const locked = [document.documentElement, document.body]
     .some(node => node && /hidden|clip/.test(getComputedStyle(node).overflowX));
   first.scrollers.forEach(open);
-  state.query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
+  state.query = {SCREEN_QUERY};
   const measure = () => {{
     const {{drawn, scrollers, cut, width, needed}} = survey();
     const hidden = scrollers.length > 0 || [...state.opened].some(([node, was]) => isIllegible(drawn, node, was))

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides
 from apps.browser.capture.pdf.pdf_file import PdfFile
+from apps.browser.capture.screen_query import SCREEN_QUERY
 from apps.browser.failures import job_failed
 from apps.browser.page.scripts import ELEMENTS
 from apps.jobspec.outputs import MAX_PAPER_INCHES, PdfOptions
@@ -95,11 +96,10 @@ _FIND_END = """
     return end;
   };
 """
-# Only a media query listener that fires during printing sees the page as it is laid out on the paper.
 _WATCH_PRINTING = f"""() => {{
   {ELEMENTS}{OVERRIDES}{_HELPERS}{_FIX_LENGTHS}{_FIND_END}{_REMOVE_PAGE_BREAKS}
   let recorded, ordinaryHeight, prints = 0;
-  const query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
+  const query = {SCREEN_QUERY};
   query.onchange = ({{matches}}) => {{
     if (matches) return;
     if (++prints === 1) recorded = recordLengths(), ordinaryHeight = page.clientHeight;

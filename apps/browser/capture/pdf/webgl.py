@@ -10,6 +10,7 @@ from apps.browser.capture import iframes
 from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides, in_frames
 from apps.browser.capture.adjustments.top_layer import MOVE_TO_TOP_LAYER
 from apps.browser.capture.render_wait import STALL_S
+from apps.browser.capture.screen_query import SCREEN_QUERY
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.javascript import RemoteObject
@@ -76,7 +77,7 @@ _REPLACE_WHILE_PRINTING = f"""async (index, png) => {{
     if (isEmpty) copy.getContext("2d").drawImage(picture, 0, 0, copy.width, copy.height);
   }};
   // The page's own listeners run first as the paper is laid out, and may clear the copy by resizing it.
-  const query = matchMedia(`(width: ${{innerWidth}}px)`);
+  const query = {SCREEN_QUERY};
   query.addEventListener("change", paint, {{signal: listeners.signal}});
   addEventListener("beforeprint", () => {{
     const isRedrawn = canvas.width && canvas.height && readPixels(canvas).some((value, at) => value && at % 4 < 3);
