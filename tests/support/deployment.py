@@ -3,17 +3,13 @@
 import contextlib
 import re
 import shlex
-import socket
 import ssl
 import subprocess
-import tempfile
-from pathlib import Path
 
 import httpx
 
-from tests.support.machine.packages import debian_program
+from tests.support.servers.nginx import run_nginx
 from tests.support.system import CHECKOUT, PATIENCE_S, free_port
-from tests.support.waiting import until
 
 DEPLOY = CHECKOUT / "deploy"
 
@@ -54,16 +50,8 @@ class Nginx:
         self.url = f"https://localhost:{self.port}"
 
     def __enter__(self):
-        program = debian_program("nginx", "nginx-light")
-        with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ll-nginx-", dir="/tmp")))
-            folder.chmod(0o711)  # under root its workers are another user
-            self._configure(folder)
-            process = stack.enter_context(subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]))
-            stack.callback(process.terminate)
-            until(lambda: process.poll() is not None or self._listens(), PATIENCE_S)
-            assert process.poll() is None
-            self._stack = stack.pop_all()
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(run_nginx(self.port, self._configure))
         return self
 
     def __exit__(self, *_):
@@ -94,12 +82,4 @@ class Nginx:
             "/etc/loadline/tls": folder,
             "127.0.0.1:8000": f"127.0.0.1:{self.web_port}",
         }
-        shipped = replaced("".join(file.read_text() for file in DEPLOY.glob("nginx/*.conf")), ours)
-        spools = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        (folder / "nginx.conf").write_text(
-            f"daemon off; pid pid; error_log stderr; events {{}} http {{ access_log off; {spools}\n{shipped}}}"
-        )
-
-    def _listens(self):
-        with socket.socket() as knock:
-            return knock.connect_ex(("127.0.0.1", self.port)) == 0
+        return replaced("".join(file.read_text() for file in DEPLOY.glob("nginx/*.conf")), ours)
