@@ -44,6 +44,8 @@ def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dic
     class_route = workload_class.class_routes.select_related("route").filter(region=region).first()
     route = class_route.route if class_route else None
     route_rules = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
+    if route and route_rules and route.trusted_cas:  # only when set, so that other routes keep their digests
+        route_rules.append(route.trusted_cas)
     facts: dict[str, tuple[object, Any]] = {
         "representative": (trials.describe_job(job), [job, workload_class.function, workload_class.login]),
         "profile": (profile, profile and [profile.name, profile.device().to_json()]),
