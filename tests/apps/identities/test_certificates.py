@@ -168,7 +168,7 @@ def test_the_console_uploads_shows_and_deletes(admin, identity):
     assert offered(identity) == (ROBOT.offered_to(A, B), CLERK.offered_to(C))
 
     page = console.open(identity)
-    assert f"{A} {B} CN=robot" in page_text(page) and FINGERPRINT in page.text
+    assert f"{A} {B} Subject CN=robot" in page_text(page) and FINGERPRINT in page.text
     assert KEY_LINE not in page.text and "<i\\>clerk" not in page.text
     console.send(console.open(identity, "delete_certificate", FINGERPRINT))
     assert offered(identity) == (CLERK.offered_to(C),)

@@ -37,16 +37,15 @@ def build_table(identity: Identity, stored: Sequence[certificates.CertificateSum
     for certificate in stored:
         expiry = format_utc(certificate.expires_at)
         delete_url = cells.object_url(identity, "delete_certificate", certificate.fingerprint)
+        details = {"Subject": certificate.subject, "Issuer": certificate.issuer, "SHA-256": certificate.fingerprint}
         columns = [
             cells.stacked(certificate.origins),
-            cells.wrapped(certificate.subject),
-            cells.wrapped(certificate.issuer),
+            cells.pairs(details.items()),
             cells.spaced(expiry, cells.label("Expired", Colour.DANGER)) if certificate.expires_at <= now else expiry,
-            cells.wrapped(certificate.fingerprint),
             cells.anchor(delete_url, "Delete") if can_change else "",
         ]
         rows.append(Row(certificate.fingerprint, columns))
-    headings = ["Origins", "Subject", "Issuer", "Expires", "SHA-256 fingerprint", ""]
+    headings = ["Origins", "Certificate", "Expires", ""]
     buttons = [Button("Upload a certificate", cells.object_url(identity, "set_certificate"))] if can_change else []
     return Table("Client certificates", headings, rows, "None yet. Upload one if a site asks for it.", buttons)
 
