@@ -42,9 +42,10 @@ def _check_client_certificates() -> Iterator[Finding]:
     expiring = StoredCertificate.objects.filter(expires_at__lte=Now() + access_expiry.WARNING_PERIOD)
     for certificate in certificates.summarize(expiring):
         identity, origins = certificate.identity, certificate.origins
+        verb = "expired" if certificate.expires_at <= timezone.now() else "expires"
         message = (
             f"The client certificate of the identity {identity} for {join_truncated(origins)} "
-            f"{'expired' if certificate.expires_at <= timezone.now() else 'expires'} on {format_utc(certificate.expires_at)}."
+            f"{verb} on {format_utc(certificate.expires_at)}."
         )
         how = format_command("identity", "certificate", identity, "FILE", *(f"--origin={one}" for one in origins))
         initial = {"origins": " ".join(origins)}

@@ -1,20 +1,21 @@
 """Find the certificate that belongs to a private key, order its chain, and check that a TLS client can use them."""
 
 import re
-import secrets
 import ssl
-import tempfile
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from apps.core.errors import Invalid
 from apps.core.rendering.formats import escape_unprintable, format_utc
+from apps.egress.tls.client_certificate import ClientCertificate
+from apps.egress.tls.contexts import get_client_context
 from apps.identities.certificate_files.formats import PARSE_ERRORS, FileContents, load_file
 from apps.identities.certificate_files.reader import ParsedCertificate
 
@@ -54,9 +55,9 @@ def parse_certificate(certificate_file: bytes, key_file: bytes | None, passphras
     except (*PARSE_ERRORS, TypeError, KeyError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
         # The library parses a certificate's names and extensions only when they are first read.
         raise Invalid("A certificate in the file has a malformed field.", "certificate") from None
-    chain_pem = "".join(link.public_bytes(serialization.Encoding.PEM).decode() for link in chain)
-    _check_loadable(chain_pem, key)
-    key_pem = _format_key(key, serialization.NoEncryption())
+    chain_pem = "".join(link.public_bytes(Encoding.PEM).decode() for link in chain)
+    key_pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    _check_loadable(chain_pem, key_pem)
     fingerprint = leaf.fingerprint(hashes.SHA256()).hex()
     return ParsedCertificate(chain_pem, key_pem, subject, issuer, fingerprint, leaf.not_valid_after_utc)
 
@@ -129,21 +130,13 @@ def _build_chain(leaf: x509.Certificate, certificates: list[x509.Certificate]) -
     return chain
 
 
-def _check_loadable(chain_pem: str, key: PrivateKeyTypes) -> None:
-    """Load the pair as the gate will. `ssl` reads only files, so the key is written under a random password."""
-    password = secrets.token_hex().encode()
-    with tempfile.NamedTemporaryFile("w") as file:
-        file.write(chain_pem + _format_key(key, serialization.BestAvailableEncryption(password)))
-        file.flush()
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(file.name, password=password)
-        except ssl.SSLError as error:
-            reason = _OPENSSL_REASONS.get(error.reason, f"Its reason is {error.reason or 'unknown'}.")
-            raise Invalid(f"OpenSSL refuses this certificate. {reason}", "certificate") from None
-
-
-def _format_key(key: PrivateKeyTypes, encryption: serialization.KeySerializationEncryption) -> str:
-    return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption).decode()
+def _check_loadable(chain_pem: str, key_pem: str) -> None:
+    """Load the certificate and its key as the gate will, so that a fault shows now and not in a job."""
+    try:
+        get_client_context("", ClientCertificate((), chain_pem, key_pem))
+    except ssl.SSLError as error:
+        reason = _OPENSSL_REASONS.get(error.reason, f"Its reason is {error.reason or 'unknown'}.")
+        raise Invalid(f"OpenSSL refuses this certificate. {reason}", "certificate") from None
 
 
 def _format_name(name: x509.Name) -> str:

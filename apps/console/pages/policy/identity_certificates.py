@@ -40,7 +40,7 @@ def build_table(identity: Identity, stored: Sequence[certificates.CertificateSum
         details = {"Subject": certificate.subject, "Issuer": certificate.issuer, "SHA-256": certificate.fingerprint}
         columns = [
             cells.stacked(certificate.origins),
-            cells.pairs(details.items()),
+            cells.wrapped(cells.stacked(cells.pairs([detail]) for detail in details.items())),
             cells.spaced(expiry, cells.label("Expired", Colour.DANGER)) if certificate.expires_at <= now else expiry,
             cells.anchor(delete_url, "Delete") if can_change else "",
         ]
