@@ -56,6 +56,25 @@ class HtmlBundle:
 
 
 @dataclass(frozen=True)
+class ReuseLimits:
+    """When a warm context is closed, and not given another job."""
+
+    max_jobs: int = 200
+    max_age_s: int = 600
+    max_memory_mb: int = 256
+    """For the JavaScript heap, buffers and DOM that its page still holds after a job."""
+
+
+@dataclass(frozen=True)
+class ContextReuse:
+    """Allows an attempt to run in a context that has served other jobs, and to leave it for the next."""
+
+    owner: tuple[int | None, ...]
+    """The ids of the class, submitter, region, route, profile and identity, which those jobs must have in common."""
+    limits: ReuseLimits = ReuseLimits()
+
+
+@dataclass(frozen=True)
 class AttemptSpec:
     work: Work
     route: RouteRules
@@ -74,6 +93,7 @@ class AttemptSpec:
     """The session is new, or the site may have issued a newer one."""
     function: str = ""
     """The import path of the class's Python function, if it has one."""
+    reuse: ContextReuse | None = None
 
     @property
     def works(self) -> tuple[Work, ...]:

@@ -49,6 +49,8 @@ class AttemptOutcome:
     traffic: Traffic = field(default_factory=Traffic)
     acted: bool = False
     """A step that can change something at the site had begun."""
+    is_warm: bool = False
+    """The context had served an earlier job."""
     closed: bool = True
     """The context is known to be closed. If not, its slot stays taken until the browser is dead."""
     session: dict[str, Any] | None = None
