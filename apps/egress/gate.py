@@ -205,6 +205,9 @@ class Gate:
                 await self.tls.relay(browser, site, target)
             except (DestinationDenied, DestinationUnlisted, JobFailed) as error:  # from a second connection to the site
                 self._record_error(target, error)
+            except OSError as error:
+                host_faults.raise_if_host_fault(error)  # loading a certificate needs file descriptors
+                raise
             finally:
                 site.abort()
 

@@ -1,10 +1,14 @@
 """Reads the facts that a message quotes from a certificate."""
 
 import ssl
+import warnings
 from dataclasses import dataclass
 from datetime import datetime
 
 _MAX_TEXT = 200
+
+# Some roots in common bundles have the serial number 0, which no user can change.
+warnings.filterwarnings("ignore", "Parsed a serial number", module=__name__)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ _WRONG_NAME = (62, 64)
 _CLIENT_CERTIFICATE_ALERT = re.compile(
     r"ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA|ACCESS_DENIED|DECRYPT_ERROR|HANDSHAKE_FAILURE)"
 )
-_ADD_CERTIFICATE = "Run the job as an identity that has one for this origin in its `client_certificates`."
-_REPLACE_CERTIFICATE = "Replace it in the identity's `client_certificates`."
+_SETTING = "`loadline identity certificate`"
+_ADD_CERTIFICATE = f"Set one for this origin on the job's identity, with {_SETTING}."
+_REPLACE_CERTIFICATE = f"Replace it on the job's identity, with {_SETTING}."
 _NGINX_ERRORS = {
     "400 No required SSL certificate was sent": f"The site requires a client certificate. {_ADD_CERTIFICATE}",
     "400 The SSL certificate error": f"The site rejected the client certificate. {_REPLACE_CERTIFICATE}",
@@ -108,7 +109,7 @@ def from_error(server: str, error: OSError, offered: ClientCertificate | None, *
         return client_certificate_required(server, cause)
     message = f"{server} closed the connection without a response."
     if is_verified:  # some servers refuse a client without sending an alert, which looks the same as a crash
-        message += " If it requires a client certificate, check the identity's `client_certificates`."
+        message += f" If it requires a client certificate, check the one that was set with {_SETTING}."
     return Failure(ErrorKind.NETWORK, "connection_reset", message)
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from apps.core.failures import Failure, JobFailed
+from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.egress.guarded_socket import Stream, relay, run_until_first_ends
 from apps.egress.route_rules import RouteRules
 from apps.egress.tls import contexts, failures
@@ -82,6 +82,8 @@ class TlsInterceptor:
         try:
             verified_site = await self._verify(site, target, protocols)
         except JobFailed as error:
+            if error.failure.kind is not ErrorKind.NETWORK:
+                raise
             self._record_failure(target, error.failure)
             return
         if verified_site:

@@ -115,7 +115,9 @@ async def post(
             result = SendResult.DENIED if failure.kind == ErrorKind.POLICY else SendResult.FAILED
             return SendOutcome(result, failure.message)
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return SendOutcome(SendResult.FAILED, "The receiver's certificate is not trusted, or is not for its name.")
+            advice = f"For a private authority, set `trusted_cas` of route '{rules.name}'."
+            message = f"The receiver's certificate is not trusted, or is not for its name. {advice}"
+            return SendOutcome(SendResult.FAILED, message)
         message = f"The receiver broke off, or does not speak HTTP ({type(error).__name__})."
         return SendOutcome(SendResult.FAILED, message)
     finally:

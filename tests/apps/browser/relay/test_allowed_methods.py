@@ -60,9 +60,10 @@ async def test_every_other_method_is_refused(client, protocol):
 def test_no_method_with_a_known_risk_is_allowed():
     risks = (
         *("Extensions.", "PWA.", "DOM.getFileInfo", "Page.setDownloadBehavior", "Browser.setDownloadBehavior"),
-        *("Target.createBrowserContext", "Target.setRemoteLocations", "Tethering.", "Security.set"),
+        *("Target.createBrowserContext", "Target.setRemoteLocations", "Tethering.", "Security."),
         *("Target.exposeDevToolsProtocol", "Target.sendMessageToTarget", "Target.setDiscoverTargets"),
         *("Browser.close", "Browser.crash", "Tracing.", "SystemInfo.", "Memory.", "Page.addCompilationCache"),
+        "Network.getCertificate",
     )
     assert [method for method in ALLOWED if method.startswith(risks)] == []
 

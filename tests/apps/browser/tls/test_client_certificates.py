@@ -15,7 +15,7 @@ from tests.support.servers.tls import EXPIRED, HttpsSite, make_ca
 from tests.support.system import free_port
 from tests.support.waiting import until
 
-SETTING = "`client_certificates`"
+SETTING = "`loadline identity certificate`"
 each_version = pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
 
 

@@ -22,6 +22,7 @@ from tests.apps.console.support import ConsoleClient, field_errors, form_values,
 from tests.support import entries
 from tests.support.factories.recordings import change, export, navigate
 from tests.support.factories.records import PAGE, add_class, add_group, add_user
+from tests.support.servers.tls import make_ca
 
 PASSWORD = "p@ss:/#%25 x-telltale"
 FULL = {
@@ -119,6 +120,16 @@ def test_a_refusal_is_shown_beside_its_field(console, key, typed, field, message
     assert message in field_errors(page)[field]
     assert form_values(page).items() >= {name: value for name, value in typed.items() if value != "on"}.items()
     assert get_stored(key) == before
+
+
+def test_a_routes_authorities_are_pasted_and_listed_and_a_private_key_is_not_shown_again(console):
+    ca, route = make_ca("<b>Corp</b>"), save_entry("routes")
+    refused = console.fill(route, "edit", {"trusted_cas": ca.pem + ca.key_pem})
+    assert "private key" in field_errors(refused)["trusted_cas"]
+    assert ca.key_pem.splitlines()[1] not in refused.text
+    page = console.get(console.fill(route, "edit", {"trusted_cas": ca.pem.replace("\n", "\r\n")}).url)
+    assert get_stored("routes")["trusted_cas"] == ca.pem
+    assert "Corp" in page_text(page) and "<b>Corp" not in page.text
 
 
 def test_a_stale_form_keeps_what_someone_else_changed(console):

@@ -11,9 +11,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from apps.notifications import email_url
 from apps.notifications.models import Delivery
 from apps.notifications.sending import sender
+from apps.policies.models import Route
 from tests.apps.notifications.support import allow, happen, let_time_pass, send_due, subscribe
 from tests.support.servers.mail import Mailbox
 from tests.support.servers.sites import Site
+from tests.support.servers.tls import HttpsSite, make_ca
 
 
 @pytest.fixture
@@ -53,6 +55,20 @@ def test_a_webhook_over_https(tls, monkeypatch, tmp_path):
         subscribe(webhook=site.add("/hook", "").replace("http:", "https:"))
         delivers_only_once_trusted(monkeypatch, tmp_path)
     assert len(site.visits) == 1
+
+
+def test_a_webhook_trusts_the_authorities_of_its_route(admin):
+    ca = make_ca()
+    with HttpsSite(ca.issue_server()) as site:
+        allow(site)
+        subscribe(webhook=site.add("/hook", ""))
+        happen()
+        send_due()
+        assert "`trusted_cas` of route 'default'" in Delivery.objects.get().error
+        Route.objects.update(trusted_cas=ca.pem)
+        let_time_pass()
+        send_due()
+    assert Delivery.objects.get().state == "delivered"
 
 
 @pytest.mark.parametrize(("scheme", "option"), [("smtp+tls", "tls_context"), ("smtps", "ssl_context")])
