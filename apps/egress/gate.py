@@ -76,32 +76,38 @@ class Gate:
 
     def __init__(self, rules: RouteRules, resolve: Resolver = system_resolver, *, listed_only: bool = False) -> None:
         """With `listed_only`, for a browser without the sandbox, a destination that is not listed ends the job."""
+        self._rules = rules
+        self._resolve = resolve
+        self._listed_only = listed_only
+        self._resolves_names = not (rules.proxy and rules.proxy_resolves)
+        self._connections: set[asyncio.Task[None]] = set()
+        self._begin_job()
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
+        self._listener.setblocking(False)
+        self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._accepting = asyncio.create_task(self._accept())
+
+    def _begin_job(self) -> None:
+        """Set all the state that belongs to one job."""
         self.traffic = Traffic()
         self.denied: dict[str, str] = {}
         """The reason by "host:port", for the first MAX_DENIED destinations. `traffic.denied` counts all connections."""
         self.on_host_fault: Callable[[Failure], None] = lambda _: None
         """Called when a connection fails because the host lacks a resource or the sandbox. The page is incomplete."""
-        self.tls = TlsInterceptor(rules, self._connect)
-        self._rules = rules
-        self._listed_only = listed_only
+        self.tls = TlsInterceptor(self._rules, self._connect)
         self._lease: LocalLease | None = None
-        self._dialer = Dialer(resolve, self._guard)
-        self._upstream = UpstreamProxy(rules, self._dialer) if rules.proxy else None
-        self._resolves_names = not (rules.proxy and rules.proxy_resolves)
+        self._lease_watchers: list[asyncio.Task[None]] = []
+        self._dialer = Dialer(self._resolve, self._guard)
+        self._upstream = UpstreamProxy(self._rules, self._dialer) if self._rules.proxy else None
         self._failures: dict[Target, Failure] = {}
-        self._connections: set[asyncio.Task[None]] = set()
         self._is_shut = False
         self._wait_timer = _WaitTimer(self.traffic)
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_CONNECTIONS)
-        self._listener.setblocking(False)
-        self.proxy_url = f"socks5://127.0.0.1:{self._listener.getsockname()[1]}"
-        self._background_tasks = [asyncio.create_task(self._accept())]
 
     def admit(self, lease: LocalLease) -> None:
         assert self._lease is None
         self._lease = lease
         self._wait_timer = _WaitTimer(self.traffic)
-        self._background_tasks.append(asyncio.create_task(self._watch_lease(lease)))
+        self._lease_watchers.append(asyncio.create_task(self._watch_lease(lease)))
 
     def shut(self) -> None:
         """Cut every connection and refuse new ones. The port stays bound, so that no other job's gate inherits it."""
@@ -114,9 +120,19 @@ class Gate:
         """Free the port. Call this only after the context is gone."""
         self.shut()
         try:
-            await cancel_tasks(*self._background_tasks)
+            await cancel_tasks(self._accepting)
         finally:
             self._listener.close()
+        await self._end_job()
+
+    async def reset(self) -> None:
+        """Forget the last job, and refuse connections until the next one's lease is admitted. The port stays."""
+        self.shut()
+        await self._end_job()
+        self._begin_job()
+
+    async def _end_job(self) -> None:
+        await cancel_tasks(*self._lease_watchers)
         await asyncio.gather(*self._connections, self._dialer.close(), return_exceptions=True)
 
     def get_failure(self, url: str) -> Failure | None:

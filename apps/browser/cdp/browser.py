@@ -34,15 +34,27 @@ class Browser:
         """Open a context. Without a proxy of its own it has the browser's, which reaches nothing."""
         proxy = {"proxyServer": proxy_url, "proxyBypassList": "<-loopback>"} if proxy_url else {}
         context_id = (await self.session.send("Target.createBrowserContext", proxy))["browserContextId"]
+        downloads = {"behavior": "allowAndName", "downloadPath": str(self.downloads_folder), "eventsEnabled": True}
+        self.session.post("Browser.setDownloadBehavior", downloads | {"browserContextId": context_id})
+        return self._add_context(context_id, device, init_script)
+
+    def detach_context(self, context: BrowserContext, init_script: str) -> BrowserContext:
+        """End every session and listener of a context, and return it anew, without permissions or attached pages."""
+        for target in context.targets.values():
+            target.session.detach()
+        context.mark_closed()
+        self.session.post("Browser.resetPermissions", {"browserContextId": context.id})
+        return self._add_context(context.id, context.device, init_script)
+
+    def _add_context(self, context_id: str, device: DeviceProfile, init_script: str) -> BrowserContext:
         device = replace(device, user_agent=emulation.get_user_agent(device, self.version))
         context = BrowserContext(self.session, context_id, device, init_script, self.is_headless_shell)
         self.contexts.append(context)
         context.on("close", lambda: self.contexts.remove(context))
-        own = {"browserContextId": context_id}
-        downloads = {"behavior": "allowAndName", "downloadPath": str(self.downloads_folder), "eventsEnabled": True}
-        self.session.post("Browser.setDownloadBehavior", downloads | own)
         if emulation.get_position(device):
-            self.session.post("Browser.grantPermissions", {"permissions": ["geolocation"], **own})
+            self.session.post(
+                "Browser.grantPermissions", {"permissions": ["geolocation"], "browserContextId": context_id}
+            )
         return context
 
     def _on_attached(self, event: Params) -> None:

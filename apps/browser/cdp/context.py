@@ -57,7 +57,15 @@ class BrowserContext(EventEmitter):
         created = await self.browser.send(
             "Target.createTarget", {"url": "about:blank", "browserContextId": self.id, **window}
         )
-        if not ((target := self.targets.get(created["targetId"])) and (page := target.page)):
+        return await self._wait_until_configured(created["targetId"])
+
+    async def attach_page(self, page_id: str) -> Page:
+        """Attach to a blank page that is open already."""
+        await self.browser.send("Target.attachToTarget", {"targetId": page_id, "flatten": True})
+        return await self._wait_until_configured(page_id)
+
+    async def _wait_until_configured(self, page_id: str) -> Page:
+        if not ((target := self.targets.get(page_id)) and (page := target.page)):
             raise BrowserError(CLOSED_MESSAGE)
         # Its renderer responds in order, so this follows the responses to the commands that configure the page.
         while not (await page.session.send("Page.getFrameTree") and page.main_frame.url):

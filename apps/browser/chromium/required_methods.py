@@ -19,7 +19,7 @@ from apps.machine import sandbox
 PROBE_S = 45
 
 BROWSER_METHODS = list_methods(
-    Browser="cancelDownload getVersion grantPermissions setDownloadBehavior",
+    Browser="cancelDownload getVersion grantPermissions resetPermissions setDownloadBehavior",
     Storage="clearCookies getCookies setCookies",
     SystemInfo="getProcessInfo",
     Target="attachToBrowserTarget attachToTarget closeTarget createBrowserContext createTarget detachFromTarget "
@@ -39,12 +39,14 @@ PAGE_METHODS = list_methods(
     IO="close read",
     Input="dispatchDragEvent dispatchKeyEvent dispatchMouseEvent dispatchTouchEvent insertText setInterceptDrags",
     Log="enable",
-    Network="emulateNetworkConditions enable setBypassServiceWorker",
+    Network="clearBrowserCache emulateNetworkConditions enable setBypassServiceWorker setCacheDisabled",
     Page="addScriptToEvaluateOnNewDocument bringToFront captureScreenshot createIsolatedWorld enable getFrameTree "
     "getLayoutMetrics getNavigationHistory handleJavaScriptDialog navigate navigateToHistoryEntry printToPDF reload "
     "resetNavigationHistory setFontFamilies setLifecycleEventsEnabled",
-    Runtime="addBinding callFunctionOn enable evaluate getProperties releaseObject releaseObjectGroup "
+    Runtime="addBinding callFunctionOn enable evaluate getHeapUsage getProperties releaseObject releaseObjectGroup "
     "runIfWaitingForDebugger",
+    ServiceWorker="enable stopAllWorkers",
+    Storage="clearDataForOrigin",
     Target="detachFromTarget setAutoAttach",
 )
 """What Loadline, or Playwright for a job's steps, sends to a page's session."""

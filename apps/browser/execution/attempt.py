@@ -69,9 +69,9 @@ async def run_attempt(
     chromium.jobs += 1
     try:
         _check_before_start(spec)
-        job_context = pool.take(spec) if pool is not None else None
+        job_context = (await pool.warm.take(spec) or pool.take(spec)) if pool is not None else None
         job_context = job_context or JobContext(chromium, ContextKey.for_attempt(spec))
-        await _AttemptRunner(chromium, spec, job_context, builder, hooks or AttemptHooks()).run(lease)
+        await _AttemptRunner(chromium, spec, job_context, builder, hooks or AttemptHooks()).run(lease, pool)
     except JobFailed as error:
         builder.fail(error.failure)
     except Exception as error:
@@ -128,7 +128,9 @@ class _AttemptRunner:
         self._services: service_crashes.RunningServices = {}
         self._refused_forks = count_refused_forks()
 
-    async def run(self, lease: LocalLease) -> None:
+    async def run(self, lease: LocalLease, pool: ContextPool | None) -> None:
+        self._outcome.is_warm, is_reusable = self._job_context.job_count > 0, False
+        self._job_context.job_count += 1
         self._outcome.traffic = self._gate.traffic
         self._outcome.timings_ms = dict.fromkeys(("context", "navigation", "work", "close"), 0)
         try:
@@ -142,12 +144,14 @@ class _AttemptRunner:
                 await self._save_session()
             if not self._outcome.failure:
                 self._hooks.before_close(self._outcome)
+                is_reusable = not (self._outcome.left_running or self._outcome.session_uncertain)
         finally:
             self._gate.shut()
             lease.enter(ContextPhase.CLOSING)
-            with self._builder.timed("close"):
-                within_s = CLOSE_S if self._is_responsive else CANCEL_S
-                self._outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
+            if not (is_reusable and pool is not None and pool.warm.keep(self._job_context, self._spec)):
+                with self._builder.timed("close"):
+                    within_s = CLOSE_S if self._is_responsive else CANCEL_S
+                    self._outcome.closed = await self._job_context.close(within_s, self._suspect_kill)
         if self._suspect_kill and self._executor:
             verdict = await renderer_crashes.wait_for_verdict(self._suspect_kill)
             self._builder.fail(self._executor.add_step_number(verdict))
@@ -170,11 +174,14 @@ class _AttemptRunner:
         tabs.context.on("crash", lambda _: self._monitor.abort(failures.PAGE_CRASHED))
         tabs.context.on("close", lambda: self._monitor.abort(failures.BROWSER_LOST))
         self._services = await self._chromium.crashes.services.list_running()
+        if job.spec.reuse:
+            self._job_context.watch_for_reuse(tabs.context)
         if job.spec.session is not None:
             self._session = storage_state.SessionStore(tabs, job.spec.session, self._builder)
             await self._session.load()
             self._inflight = InflightRequests(tabs)
         await tabs.apply_job_options()
+        await self._job_context.cache.bypass(tabs.interceptor)
         await self._diagnostics.start(tabs.context)
         if self._playwright:
             return await self._playwright.start(job, self._hooks.before_login)

@@ -8,6 +8,7 @@ from contextvars import Context
 
 from apps.browser.chromium.launch import Chromium
 from apps.browser.execution.job_context import ContextKey, JobContext
+from apps.browser.execution.warm_pool import WarmPool
 from apps.jobspec.attempt import AttemptSpec
 
 MAX_CONTEXTS = 2
@@ -30,6 +31,7 @@ class ContextPool:
         self._is_allowed = is_allowed
         self._created_at: dict[JobContext, float] = {}
         self._closing: set[asyncio.Task[None]] = set()
+        self.warm = WarmPool(self._start_closing, is_allowed)
 
     def __len__(self) -> int:
         return len(self._created_at)
@@ -61,7 +63,7 @@ class ContextPool:
 
     def prepare_for(self, spec: AttemptSpec) -> None:
         """Open a context for the next job with the same profile and route."""
-        if spec.session is not None or not self._is_allowed():
+        if spec.session is not None or spec.reuse or not self._is_allowed():
             return
         self._drop_broken()
         if len(self._created_at) >= MAX_CONTEXTS:
@@ -76,10 +78,12 @@ class ContextPool:
             asyncio.get_running_loop().call_later(WARM_AFTER_S, self._warm_up, job_context)
 
     def clear_unless_allowed(self) -> None:
-        if self._created_at and not self._is_allowed():
+        self.warm.drop_unusable()
+        if (self._created_at or self.warm) and not self._is_allowed():
             self.clear()
 
     def clear(self) -> None:
+        self.warm.clear()
         for job_context in list(self._created_at):
             self._drop(job_context)
 
@@ -98,6 +102,9 @@ class ContextPool:
 
     def _drop(self, job_context: JobContext) -> None:
         del self._created_at[job_context]
+        self._start_closing(job_context)
+
+    def _start_closing(self, job_context: JobContext) -> None:
         self._closing.add(task := asyncio.create_task(self._close(job_context)))
         task.add_done_callback(self._closing.discard)
 

@@ -1,0 +1,135 @@
+"""Removes what a job has left in a context, except cached static files and compiled code."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from apps.browser.cdp.context import BrowserContext
+from apps.browser.cdp.frame import Frame
+from apps.browser.cdp.network import Request
+from apps.browser.cdp.page import Page
+from apps.browser.failures import BrowserError
+from apps.browser.page.request_options import get_origin
+from apps.browser.reuse.http_cache import CachedResponses
+
+BLANK = "about:blank"
+
+_NO_ORIGIN = "null"
+_DISABLE_SCRIPTS = ("Emulation.setScriptExecutionDisabled", {"value": True})
+_CLEAR_STORAGE = "() => { name = ''; sessionStorage.clear(); localStorage.clear(); return origin; }"
+
+
+class ContextCleaner:
+    """Watches a context while a job uses it, and cleans it afterwards.
+
+    Emulation, interception and injected scripts belong to a CDP session, so they end when the caller detaches.
+    """
+
+    def __init__(self, context: BrowserContext, cache: CachedResponses) -> None:
+        self.has_cached_credentials = False
+        """A page has requested a URL with a password. Chromium remembers that, and CDP cannot make it forget."""
+        self._context = context
+        self._cache = cache
+        self._page = context.pages[0]
+        self._origins: set[str] = set()
+        self._session_storage_origins: set[str] = set()
+        """The origins that may have sessionStorage in the first page."""
+        self._changed = asyncio.Event()
+        context.on("framenavigated", self._on_navigated)
+        context.on("request", self._on_request)
+        context.on("response", cache.record)
+        for event in ("framedetached", "targetclosed"):
+            context.on(event, lambda *_: self._changed.set())
+
+    async def clean(self, *, had_input: bool, needs_opaque_origin: bool) -> Page:
+        """Return the context's only page, which is blank. The gate must be shut, and the caller sets a timeout.
+
+        The blank document may keep the last site's origin and Content Security Policy, unless `needs_opaque_origin`.
+        """
+        context = self._context
+        for target in context.targets.values():
+            if target.has_documents:
+                target.session.post(*_DISABLE_SCRIPTS)
+        await self._close_other_pages()
+        if not self._page.is_closed:
+            await self._empty_frame(self._page.main_frame)
+        if self._page.is_closed or self._session_storage_origins:
+            # Only a document of an origin can clear its sessionStorage, and a new page starts without any.
+            self._page = await context.new_page()
+            await self._close_other_pages()
+        elif needs_opaque_origin:
+            await self._navigate(self._page.main_frame, self._page.session.send("Page.navigate", {"url": BLANK}))
+        if self._page.main_frame.url != BLANK:
+            raise BrowserError("The page did not go to a blank document.")
+        if any(target.type == "service_worker" for target in context.targets.values()):
+            await self._stop_service_workers()
+        # A worker could still write to storage. A stopped service worker's target stays until its session ends.
+        await self._wait_until(lambda: sum(target.type != "service_worker" for target in context.targets.values()) == 1)
+        if had_input:  # or the next page would show :hover where the mouse was left
+            await self._page.session.send("Input.dispatchMouseEvent", {"type": "mouseMoved", "x": -1, "y": -1})
+        await asyncio.gather(
+            self._clear_origins("all"),
+            self._clear_cache(),
+            self._page.session.send("Page.resetNavigationHistory"),
+            context.browser.send("Storage.clearCookies", {"browserContextId": context.id}),
+        )
+        return self._page
+
+    async def _close_other_pages(self) -> None:
+        while others := [page for page in self._context.pages if page is not self._page]:
+            await asyncio.gather(*(page.close() for page in others))
+
+    async def _empty_frame(self, frame: Frame) -> None:
+        """Replace a frame's document with a blank one of the same origin, and clear the storage that only it can reach.
+
+        The site's own document could write to storage afterwards, since its promises still run.
+        """
+        origin = get_origin(frame.url)
+        await asyncio.gather(*map(self._empty_frame, _find_frames_of_other_origins(frame, origin)))
+        with contextlib.suppress(BrowserError):  # the frame has gone or has no origin, so its page is replaced
+            await self._navigate(frame, frame.call(f"() => location.replace('{BLANK}')"))
+            self._session_storage_origins.discard(await frame.call(_CLEAR_STORAGE))
+
+    async def _navigate(self, frame: Frame, start: Awaitable[object]) -> None:
+        loader_id = frame.loader_id
+        await start
+        await self._wait_until(lambda: frame.loader_id != loader_id or frame.is_detached)
+
+    async def _stop_service_workers(self) -> None:
+        await self._clear_origins("service_workers")
+        await self._page.session.send("ServiceWorker.enable")
+        await self._page.session.send("ServiceWorker.stopAllWorkers")
+
+    async def _clear_origins(self, storage_types: str) -> None:
+        params = ({"origin": origin, "storageTypes": storage_types} for origin in self._origins)
+        await asyncio.gather(*(self._page.session.send("Storage.clearDataForOrigin", each) for each in params))
+
+    async def _clear_cache(self) -> None:
+        if self._cache.must_clear:
+            await self._page.session.send("Network.clearBrowserCache")
+            await self._page.session.send("Network.setCacheDisabled", {"cacheDisabled": True})  # empties the renderer's
+            self._cache.mark_cleared()
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _on_navigated(self, page: Page, frame: Frame) -> None:
+        if (origin := get_origin(frame.url)) != _NO_ORIGIN:
+            self._origins.add(origin)
+            if page is self._page:
+                self._session_storage_origins.add(origin)
+        self._changed.set()
+
+    def _on_request(self, request: Request) -> None:
+        self.has_cached_credentials |= request.url.startswith("http") and "@" in request.url.split("/")[2]
+
+
+def _find_frames_of_other_origins(frame: Frame, origin: str) -> list[Frame]:
+    """Return the outermost frames below this one that have another origin."""
+    found = []
+    for child in frame.children:
+        is_other = get_origin(child.url) not in (origin, _NO_ORIGIN)
+        found += [child] if is_other else _find_frames_of_other_origins(child, origin)
+    return found

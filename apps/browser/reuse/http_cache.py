@@ -1,0 +1,82 @@
+"""Keeps everything but static files from passing from one job to the next through a context's HTTP cache."""
+
+import re
+
+from apps.browser.cdp.network import Request
+from apps.browser.page.interception import InterceptionRule, Interceptor, PausedRequest
+from apps.browser.page.request_options import get_origin
+
+MAX_URLS = 200
+
+_STATIC_TYPES = ("script", "stylesheet", "font", "image", "media")
+_CACHED_WITHOUT_HEADERS = (300, 301, 308, 410)
+
+
+class CachedResponses:
+    """Records the documents and data that the cache could serve to a later job without asking the site.
+
+    CDP cannot remove one entry. So a later request for such a URL gets a header that bypasses the cache. Where that
+    would not work, the whole cache is cleared.
+    """
+
+    def __init__(self) -> None:
+        self.must_clear = False
+        self._urls: set[str] = set()
+
+    def record(self, request: Request) -> None:
+        if not (request.url.startswith("http") and _may_be_served_again(request)) or _is_static_file(request):
+            return
+        if _can_bypass_cache(request) and len(self._urls) < MAX_URLS:
+            self._urls.add(request.url)
+        else:
+            self.must_clear = True
+
+    def mark_cleared(self) -> None:
+        self.must_clear, self._urls = False, set()
+
+    async def bypass(self, interceptor: Interceptor) -> None:
+        """Make a job's requests for the URLs that have been recorded so far go to the site."""
+        urls = set(self._urls)
+
+        def add_header(paused: PausedRequest) -> bool:
+            if not paused.has_response and paused.url in urls:
+                paused.set_headers({"Cache-Control": "no-cache"})
+            return False
+
+        if patterns := [{"urlPattern": re.sub(r"[*?\\]", r"\\\g<0>", url)} for url in urls]:
+            await interceptor.add(InterceptionRule(patterns, add_header))
+
+
+def _get_directives(request: Request) -> dict[str, str]:
+    """Return the response's Cache-Control directives. Of a repeated one, Chromium uses the first."""
+    directives = re.split(r"[,\n]", request.response_headers.get("cache-control", "").lower())
+    return {name: value for name, _, value in (directive.strip().partition("=") for directive in reversed(directives))}
+
+
+def _may_be_served_again(request: Request) -> bool:
+    directives, headers = _get_directives(request), request.response_headers
+    if request.method != "GET" or "no-store" in directives:
+        return False
+    if "prefetch" in request.headers.get("sec-purpose", ""):  # it is used once, whatever its headers say
+        return True
+    if directives.get("no-cache") == "":
+        return False
+    if "stale-while-revalidate" in directives:
+        return True
+    if directives.get("max-age") == "0":
+        return False
+    has_lifetime = "max-age" in directives or "expires" in headers or "last-modified" in headers
+    return has_lifetime or request.status in _CACHED_WITHOUT_HEADERS
+
+
+def _is_static_file(request: Request) -> bool:
+    """A `private` file, such as an avatar, may depend on who is logged in."""
+    return request.resource_type in _STATIC_TYPES and "private" not in _get_directives(request)
+
+
+def _can_bypass_cache(request: Request) -> bool:
+    """The header would need a CORS preflight in another origin's request, and a renderer has its own cache of files."""
+    if request.resource_type == "document":
+        return True
+    is_same_origin = request.frame is not None and get_origin(request.frame.url) == get_origin(request.url)
+    return request.resource_type in ("xhr", "fetch") and is_same_origin

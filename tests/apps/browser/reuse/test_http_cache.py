@@ -1,0 +1,85 @@
+"""Static files stay in a warm context's cache, and nothing else is served from it."""
+
+import itertools
+
+import pytest
+
+from apps.jobspec.attempt import HtmlBundle
+from tests.apps.browser.support import BLUE, RED, image_reply, output, picture, png
+from tests.support.servers.sites import Reply
+
+FOR_A_DAY = {"Cache-Control": "max-age=86400"}
+CACHEABLE = [
+    FOR_A_DAY,
+    {"Last-Modified": "Mon, 01 Jan 2001 00:00:00 GMT"},
+    {"Cache-Control": "max-age=0, stale-while-revalidate=600"},
+]
+
+
+def counting(template, headers):
+    """Return a page whose `{}` is the number of times that it has been requested."""
+    numbers = itertools.count(1)
+    return lambda _: Reply(template.replace("{}", str(next(numbers))), headers=headers)
+
+
+@pytest.mark.parametrize("headers", CACHEABLE, ids=str)
+async def test_documents_and_data_are_fetched_again_and_static_files_are_not(warm_job, site, headers):
+    site.add(
+        "/app.js",
+        Reply(
+            "fetch('/data?a=*').then(r => r.text()).then(text => document.body.append(text))",
+            content_type="text/javascript",
+            headers=FOR_A_DAY,
+        ),
+    )
+    site.add("/data", counting("data {}", headers))
+    site.add("/frame", counting("frame {}", headers))
+    url = site.add("/", counting("<body>page {}<iframe src=/frame></iframe><script src=/app.js></script>", headers))
+    for number in (1, 2, 3):
+        outcome = await warm_job(url=url, output="content")
+        assert outcome.is_warm == (number > 1)
+        assert all(f"{name} {number}".encode() in output(outcome) for name in ("page", "data"))
+    assert [len(site.visits_to(path)) for path in ("/frame", "/app.js")] == [3, 1]
+
+
+async def test_a_permanent_redirect_is_requested_again(warm_job, site):
+    for name in ("first", "second"):
+        url = site.add("/", Reply(status=301, headers={"Location": site.add(f"/{name}", f"<p>{name}")}))
+        assert name.encode() in output(await warm_job(url=url, output="content"))
+
+
+async def test_another_origin_s_data_is_fetched_again_without_a_preflight(warm_job, site):
+    site.add("/data", counting("data {}", FOR_A_DAY | {"Access-Control-Allow-Origin": "*"}))
+    script = f"fetch('http://localhost:{site.server_port}/data').then(r => r.text()).then(t => document.body.append(t))"
+    for number in (1, 2):
+        outcome = await warm_job(f"<body><script>{script}</script>", output="content")
+        assert (outcome.is_warm, f"data {number}".encode() in output(outcome)) == (number > 1, True)
+
+
+async def test_a_private_image_is_fetched_again(warm_job, site):
+    for colour in (RED, BLUE):
+        reply = image_reply(colour)
+        reply.headers["Cache-Control"] = "private, max-age=86400"
+        site.add("/avatar.png", reply)
+        outcome = await warm_job("<img src=/avatar.png width=100>", output="screenshot")
+        assert (outcome.is_warm, picture(outcome).getpixel((50, 50))) == (colour == BLUE, colour)
+
+
+async def test_a_prefetched_page_is_fetched_again(warm_job, site):
+    url = site.add("/next", counting("next {}", {"Cache-Control": "no-cache"}))
+    page = "<link rel=prefetch href=/next onload='window.done = true'>"
+    output(await warm_job(page, wait_for={"script": "window.done"}, output="content"))
+    assert b"next 2" in output(await warm_job(url=url, output="content"))
+
+
+async def test_a_submitted_asset_is_never_served_to_another_job(warm_job):
+    html = b"<link rel=stylesheet href=style.css><img src=logo.png width=100><script src=app.js></script>"
+    for colour in (RED, BLUE):
+        css, script = f"html {{ background: rgb{colour} }}", f"document.title = '{colour}'"
+        bundle = HtmlBundle(html, {"logo.png": png(colour), "style.css": css.encode(), "app.js": script.encode()})
+        outcome = await warm_job(
+            bundle=bundle, output="screenshot", wait_for={"script": f"document.title == '{colour}'"}
+        )
+        assert {picture(outcome).getpixel(point) for point in ((50, 50), (500, 500))} == {colour}
+    without = await warm_job(bundle=HtmlBundle(b"<img src=logo.png>"), output="screenshot")
+    assert (outcome.is_warm, without.is_warm, without.failure.code) == (True, True, "asset_missing")
