@@ -65,7 +65,7 @@ class AttemptSerializer(serializers.ModelSerializer):
     class Meta:
         model = Attempt
         fields = [
-            *("number", "host", "group", "release", "boundary", "assignment"),
+            *("number", "host", "group", "release", "boundary", "warm", "assignment"),
             *("started_at", "finished_at", "timings_ms", "error_kind", "error_code"),
         ]
 

@@ -46,11 +46,14 @@ def get_current_conditions(workload_class: WorkloadClass, region: Region) -> dic
     route_rules = route and [route.proxy_address, route.proxy_resolves, route.allow, route.deny, route.allow_private]
     if route and route_rules and route.trusted_cas:  # only when set, so that other routes keep their digests
         route_rules.append(route.trusted_cas)
+    isolation = [policy.boundary, workload_class.pool, policy.require_sandbox]
+    if policy.reuse:  # only when set, for the same reason
+        isolation.append(sorted(policy.reuse.items()))
     facts: dict[str, tuple[object, Any]] = {
         "representative": (trials.describe_job(job), [job, workload_class.function, workload_class.login]),
         "profile": (profile, profile and [profile.name, profile.device().to_json()]),
         "route": (route, route and [route.name, route_rules, route.max_jobs, route.max_starts_per_minute]),
-        "isolation": (policy, [policy.boundary, workload_class.pool, policy.require_sandbox]),
+        "isolation": (policy, isolation),
     }
     return {
         cause: {"name": str(name or "none"), "digest": audit.fingerprint(f"{cause} of {workload_class}", value)}

@@ -1,5 +1,7 @@
 """Create the records that a new system starts with."""
 
+import dataclasses
+
 from django.contrib.auth.models import User
 from django.db import transaction
 
@@ -7,8 +9,18 @@ from apps.core.events import event_log
 from apps.fleet import encryption_keys
 from apps.incidents import monitor
 from apps.jobs.trials.services import BUNDLED_JOB
+from apps.jobspec.attempt import ReuseLimits
 from apps.policies import admin_password
-from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
+from apps.policies.models import (
+    WARM_POLICY,
+    Boundary,
+    ClassRoute,
+    IsolationPolicy,
+    Profile,
+    Region,
+    Route,
+    WorkloadClass,
+)
 
 
 @transaction.atomic
@@ -23,6 +35,7 @@ def _create_first_records() -> None:
     admin = User.objects.create_superuser(admin_password.USERNAME)
     region = Region.objects.create(name="local")
     policies = {name: IsolationPolicy.objects.create(name=name, boundary=name) for name in Boundary.values}
+    IsolationPolicy.objects.create(name=WARM_POLICY, reuse=dataclasses.asdict(ReuseLimits()))
     workload_class = WorkloadClass.objects.create(
         name="default",
         owner=admin,

@@ -106,6 +106,8 @@ class Job(models.Model):
     )
     """Set on the trial jobs of a measurement or a comparison."""
     is_startup_check = models.BooleanField(default=False, help_text="A host runs this job before it takes others.")
+    trial_reuse = models.JSONField(null=True, blank=True)
+    """The reuse limits of a trial job that measures warm contexts for a class whose policy has no `reuse`."""
     retry_of = models.ForeignKey("self", models.SET_NULL, null=True, blank=True, related_name="retries", db_index=False)
     recurring_job = models.ForeignKey(
         RecurringJob,
@@ -301,6 +303,9 @@ class Attempt(models.Model):
     route = models.ForeignKey(Route, models.PROTECT, related_name="attempts", db_index=False)
     assignment = models.JSONField(editable=False)
     boundary = models.CharField(max_length=16, choices=Boundary)
+    warm = models.BooleanField(
+        default=False, db_default=False, help_text="Its context had served an earlier job. Set when the attempt ends."
+    )
 
     started_at = models.DateTimeField(db_default=Now())
     finished_at = models.DateTimeField(null=True, blank=True)

@@ -318,7 +318,7 @@ CLOSE_ATTEMPT = """
             AS file (name text, purpose text, content_type text, bytes bigint, key text))
     UPDATE jobs_attempt
     SET finished_at = statement_timestamp(), has_stray_files = %(has_stray_files)s, timings_ms = %(timings)s,
-        traffic = %(traffic)s, error_kind = %(error_kind)s, error_code = %(error_code)s
+        traffic = %(traffic)s, error_kind = %(error_kind)s, error_code = %(error_code)s, warm = %(warm)s
     WHERE id = %(attempt)s
 """
 

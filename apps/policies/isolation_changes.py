@@ -19,6 +19,8 @@ def find_downgrades(before: IsolationPolicy, after: IsolationPolicy) -> Iterator
         yield "boundary", f"would have its boundary lowered from {before.boundary} to {after.boundary}"
     if before.require_sandbox and not after.require_sandbox:
         yield "require_sandbox", "would no longer require the sandbox"
+    if after.reuse and not before.reuse:
+        yield "reuse", "would reuse browser contexts between jobs"
 
 
 def describe_new_sharing(name: str, before: IsolationByClass, after: IsolationByClass) -> str | None:

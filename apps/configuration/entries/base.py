@@ -48,7 +48,10 @@ class EntryKind(Generic[M]):
         return permissions.is_admin(user)
 
     def can_delete(self, user: User, row: M) -> bool:
-        return permissions.is_admin(user) and str(row) not in self.built_in
+        return permissions.is_admin(user) and not self.is_built_in(row)
+
+    def is_built_in(self, row: M) -> bool:
+        return str(row) in self.built_in
 
     def get_queryset(self) -> models.QuerySet[M]:
         """Return the rows, with the relations that `to_entry` reads."""
@@ -82,7 +85,7 @@ class EntryKind(Generic[M]):
     def delete(self, actor: User, row: M, *, reason: str = "") -> None:
         edit = PolicyEdit(actor, reason)
         row = self._lock_row(row, no_key=False)
-        if str(row) in self.built_in and permissions.is_admin(edit.actor):
+        if self.is_built_in(row) and permissions.is_admin(edit.actor):
             raise Conflict(f"{self._label(row)} is built in, and cannot be deleted.")
         permissions.require(self.can_delete(edit.actor, row), f"{self._label(row)} is not for {actor} to delete.")
         if uses := list(_describe_references(row)):

@@ -79,6 +79,7 @@ def _close_attempt(
         "traffic": json.dumps(dataclasses.asdict(outcome.traffic) if outcome else {}),
         "error_kind": str(failure.kind) if failure else "",
         "error_code": failure.code if failure else "",
+        "warm": outcome is not None and outcome.is_warm,
     }
     raw_sql.execute(sql.CLOSE_ATTEMPT, params)
 

@@ -22,7 +22,7 @@ from apps.jobs.lifecycle import leases
 from apps.jobs.models import Job, JobState, Lease
 from apps.jobs.queue import claimable
 from apps.jobspec.assets import select_uploads
-from apps.jobspec.attempt import AttemptSpec, DeviceProfile, HtmlBundle, get_effective_device
+from apps.jobspec.attempt import AttemptSpec, ContextReuse, DeviceProfile, HtmlBundle, ReuseLimits, get_effective_device
 from apps.jobspec.login import Login
 from apps.jobspec.outcome import LOGIN_REQUIRED, JobWarning
 from apps.jobspec.work import Work
@@ -170,7 +170,16 @@ def _build_spec(job: Job, route: Route, session: CheckedOutSession | None) -> At
         login=Login.model_validate(workload_class.login) if session and workload_class.login else None,
         is_session_in_doubt=session is not None and (session.is_new or session.is_uncertain),
         function="" if job.is_startup_check else workload_class.function,
+        reuse=_get_reuse(job, route),
     )
+
+
+def _get_reuse(job: Job, route: Route) -> ContextReuse | None:
+    limits = ReuseLimits(**job.trial_reuse) if job.trial_reuse else job.workload_class.isolation.reuse_limits
+    if limits is None or job.is_startup_check:
+        return None
+    owner = job.workload_class_id, job.submitter_id, job.region_id, route.pk, job.profile_id, job.identity_id
+    return ContextReuse(owner, limits)
 
 
 def _get_wait_timings(job: Job, now: datetime) -> dict[str, float]:

@@ -2,14 +2,16 @@
 
 from django.conf import settings
 from django.db import models
-from django.db.models import UniqueConstraint
+from django.db.models import CheckConstraint, Q, UniqueConstraint
 
 from apps.core.fields import EncryptedJSONField
 from apps.core.models import NamedModel
 from apps.core.states import Mode
-from apps.jobspec.attempt import JobLimits
+from apps.jobspec.attempt import JobLimits, ReuseLimits
 
 MAX_JOB_TIMEOUT_S = 3600
+WARM_POLICY = "warm"
+"""The name of the built-in isolation policy that reuses contexts."""
 
 
 class Boundary(models.TextChoices):
@@ -38,9 +40,19 @@ class IsolationPolicy(NamedModel):
     boundary = models.CharField(max_length=16, choices=Boundary, default=Boundary.CONTEXT)
     pool = models.CharField(max_length=63, blank=True, help_text="Left empty, the pool has the policy's name.")
     require_sandbox = models.BooleanField(default=False)
+    reuse = models.JSONField(null=True, blank=True, help_text="The limits of a warm context. Null if none is reused.")
 
     class Meta:
         verbose_name_plural = "isolation policies"
+        constraints = [
+            CheckConstraint(
+                condition=Q(reuse__isnull=True) | Q(boundary="context"), name="reuse_needs_the_context_boundary"
+            )
+        ]
+
+    @property
+    def reuse_limits(self) -> ReuseLimits | None:
+        return None if self.reuse is None else ReuseLimits(**self.reuse)
 
     @property
     def shared_pool(self) -> str:

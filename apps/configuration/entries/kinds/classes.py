@@ -176,8 +176,9 @@ class ClassKind(EntryKind[WorkloadClass]):
             audit.log(BOUNDARY_KEPT, change.name, edit.actor, edit.reason, isolation=change.after["isolation"])
         if "isolation" in change.changed and not change.is_new:
             before, after = edit.isolation_before, isolation_changes.get_isolation_by_class()
-            losses = [loss for _, loss in isolation_changes.find_downgrades(before[change.name], after[change.name])]
-            if not losses and (sharing := isolation_changes.describe_new_sharing(change.name, before, after)):
-                losses = [sharing]
-            for loss in losses:
+            losses = dict(isolation_changes.find_downgrades(before[change.name], after[change.name]))
+            sharing = isolation_changes.describe_new_sharing(change.name, before, after)
+            if sharing and "boundary" not in losses:  # a lower boundary already says that browsers are shared
+                losses["pool"] = sharing
+            for loss in losses.values():
                 change.add_risk(f"The class {change.name} {loss}.", "isolation")

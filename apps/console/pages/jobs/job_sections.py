@@ -120,6 +120,7 @@ def attempt_sections(job: Job, *, with_assignments: bool = False) -> Iterator[Se
             "Group": cells.link(attempt.group),
             "Release": cells.link(attempt.release),
             "Boundary": attempt.boundary,
+            "Context": _context_label(attempt),
             "Route": cells.with_note(cells.link(attempt.route), f"in {assignment['region']}"),
             "Profile": cells.with_note(assignment["profile"], seen_as),
             "Identity": cells.with_note(cells.plain(assignment["identity"]), held),
@@ -127,6 +128,12 @@ def attempt_sections(job: Job, *, with_assignments: bool = False) -> Iterator[Se
             "Owner": assignment["owner"],
         }
         yield Facts(f"Attempt {attempt.number}", facts)
+
+
+def _context_label(attempt: Attempt) -> str:
+    if attempt.finished_at is None:
+        return cells.NOTHING
+    return cells.with_note("Warm", "reused from an earlier job") if attempt.warm else "Fresh"
 
 
 def _outcome_label(attempt: Attempt) -> str:

@@ -1,0 +1,33 @@
+from django.db import migrations, models
+
+
+def create_warm_policy(apps, schema_editor):
+    """Add `warm` to an existing system, unless a user has a policy of that name. `bootstrap` adds it to a new one."""
+    policies = apps.get_model("policies", "IsolationPolicy").objects
+    if policies.exists():
+        reuse = {"max_jobs": 200, "max_age_s": 600, "max_memory_mb": 256}
+        policies.get_or_create(name="warm", defaults={"boundary": "context", "reuse": reuse})
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("policies", "0003_trusted_cas_and_mobile_profiles"),
+    ]
+
+    operations = [
+        migrations.AddField(
+            model_name="isolationpolicy",
+            name="reuse",
+            field=models.JSONField(
+                blank=True, help_text="The limits of a warm context. Null if none is reused.", null=True
+            ),
+        ),
+        migrations.AddConstraint(
+            model_name="isolationpolicy",
+            constraint=models.CheckConstraint(
+                condition=models.Q(("reuse__isnull", True), ("boundary", "context"), _connector="OR"),
+                name="reuse_needs_the_context_boundary",
+            ),
+        ),
+        migrations.RunPython(create_warm_policy, migrations.RunPython.noop),
+    ]
