@@ -5,6 +5,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -60,7 +61,13 @@ class DataKey:
 
     def wrap(self, place: str) -> bytes:
         """Return this key, encrypted with the system's newest key."""
-        return _encrypt(_system_ciphers()[0], self._key, place)
+        return self.wrap_all([self], place)[0]
+
+    @staticmethod
+    def wrap_all(keys: Sequence["DataKey"], place: str) -> list[bytes]:
+        """Wrap several keys, with one read of the system's keys."""
+        cipher = _system_ciphers()[0]
+        return [_encrypt(cipher, key._key, place) for key in keys]
 
     def encrypt(self, content: Binary, place: str) -> bytes:
         """Compress the content and encrypt it. PostgreSQL cannot compress it afterwards."""

@@ -13,18 +13,26 @@ VALID_TOKEN = f"""
       AND holder.is_active
 """
 
-RECORD_EVENT = """
-    logged AS (
-        INSERT INTO core_event (kind, subject, actor, data)
-        SELECT %(event_kind)s, %(event_subject)s, %(event_actor)s, %(event_data)s FROM changed RETURNING id
-    ), unread AS (
-        INSERT INTO core_unread (event_id, reader) SELECT * FROM logged, unnest(%(event_readers)s::text[])
-    )
-    SELECT changed.*, pg_notify(%(event_channel)s, %(event_payload)s),
-           CASE WHEN %(event_wakes)s THEN pg_notify(%(event_work_channel)s, %(event_payload)s) END
-    FROM changed
-"""
+
+def _record_events(subject: str, data: str) -> str:
+    payload = f"%(event_kind)s::text || ' ' || {subject}"
+    return f"""
+        logged AS (
+            INSERT INTO core_event (kind, subject, actor, data)
+            SELECT %(event_kind)s::text, {subject}, %(event_actor)s, {data} FROM changed RETURNING id
+        ), unread AS (
+            INSERT INTO core_unread (event_id, reader) SELECT * FROM logged, unnest(%(event_readers)s::text[])
+        )
+        SELECT changed.*, pg_notify(%(event_channel)s, {payload}),
+               CASE WHEN %(event_wakes)s THEN pg_notify(%(event_work_channel)s, {payload}) END
+        FROM changed
+    """
+
+
+RECORD_EVENT = _record_events("%(event_subject)s::text", "%(event_data)s")
 """The end of a WITH statement, which follows a common table expression named `changed`."""
+RECORD_EVENT_PER_ROW = _record_events("event_subject", "event_data")
+"""The same, where each row of `changed` has its event's subject and data."""
 
 TAKE_UNREAD_EVENTS = """
     WITH taken AS (

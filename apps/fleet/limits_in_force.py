@@ -37,7 +37,7 @@ class ActiveRestraint(NamedTuple):
     level: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LimitsInForce:
     default_release_id: int
     active: dict[int, int]

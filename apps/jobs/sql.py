@@ -27,8 +27,12 @@ PostgreSQL's statistics usually date from an empty queue, so any index on `state
 _IS_NOT_TRIAL = "trial_host_id IS NULL"
 IS_QUEUED_WITHOUT_TRIALS = f"{IS_QUEUED} AND {_IS_NOT_TRIAL}"
 _QUEUED_JOBS = f"FROM jobs_job WHERE {IS_QUEUED_FOR_CLAIMS} AND {_IS_NOT_TRIAL}"
-QUEUE_LENGTH = "(SELECT coalesce(sum(jobs), 0) FROM jobs_tally WHERE class_id = %(class)s)"
-"""The class's queued jobs in every region, due or not, without trial jobs."""
+
+
+def queue_length(class_id: str) -> str:
+    """Return the SQL for a class's queued jobs in every region, due or not, without trial jobs."""
+    return f"(SELECT coalesce(sum(jobs), 0) FROM jobs_tally WHERE class_id = {class_id})"
+
 
 # Columns that several statements select. A caller reads them from a row in the order of the SELECT list.
 
@@ -60,37 +64,6 @@ CLASS_POLICY = f"""
     LEFT JOIN policies_region region ON region.id = class_route.region_id
     LEFT JOIN policies_route route ON route.id = class_route.route_id
     WHERE class.name = %s ORDER BY class_route.position
-"""
-JOB_WITHOUT_RESULT = ModelColumns(Job, "job", without=["result"])
-JOB_BY_IDEMPOTENCY_KEY = f"""
-    SELECT {JOB_WITHOUT_RESULT} FROM jobs_job job
-    WHERE submitter_id = %s AND idempotency_key = %s AND idempotency_key <> ''
-"""
-CLASS_QUEUE_BOUND = ModelColumns(WorkloadClass, "class", only=["id", "name", "mode", "queue_max_jobs"])
-LOCK_CLASS = f"SELECT {CLASS_QUEUE_BOUND} FROM policies_workloadclass class WHERE id = %s FOR NO KEY UPDATE"
-LOCK_CLASS_FOR_KEY_SHARE = "SELECT FROM policies_workloadclass WHERE id = %s FOR KEY SHARE"
-ENQUEUE_COLUMNS = (
-    *("id", "workload_class_id", "region_id", "profile_id", "identity_id", "submitter_id", "idempotency_key"),
-    *("request_digest", "retry_of_id", "recurring_job_id", "timeout_s", "repeatable"),
-)
-ENQUEUE = f"""
-    changed AS (
-        INSERT INTO jobs_job AS job (
-            {", ".join(ENQUEUE_COLUMNS)}, is_behind, queued_at, due_at, start_by,
-            state, attempt_count, is_startup_check, warnings, error_code, artifacts_removed,
-            diagnostics_removed, input_removed)
-        SELECT {", ".join(f"%({column})s" for column in ENQUEUE_COLUMNS)}, %(is_behind)s, due, due, due + %(max_wait)s,
-            'queued', 0, false, '[]', '', false, false, false
-        FROM greatest(statement_timestamp(), %(not_before)s::timestamptz) AS due
-        WHERE {QUEUE_LENGTH} < %(max_jobs)s
-        RETURNING id, created_at, queued_at, due_at, start_by
-    ), input AS (
-        INSERT INTO jobs_jobinput (
-            job_id, wrapped_key, encrypted_work, encrypted_html, encrypted_webhook, html_bytes, terms, acts)
-        SELECT id, %(wrapped_key)b, %(encrypted_work)b, %(encrypted_html)b, %(encrypted_webhook)b, %(html_bytes)s,
-            %(terms)s, %(acts)s
-        FROM changed
-    )
 """
 
 # Backpressure
@@ -127,7 +100,7 @@ _BACKLOG = """
     FROM (SELECT identity_id, sum(jobs) AS jobs FROM due GROUP BY identity_id) by_identity
 """
 _SCHEDULED_JOBS = f"{_QUEUED_JOBS} AND region_id = %(region)s AND queued_at > statement_timestamp()"
-BACKLOG_IF_ALL_WERE_DUE = f"WITH due AS ({_TALLY}) SELECT {QUEUE_LENGTH}, {_BACKLOG}"
+BACKLOG_IF_ALL_WERE_DUE = f"WITH due AS ({_TALLY}) SELECT {queue_length('%(class)s')}, {_BACKLOG}"
 BACKLOG_MINUS_SCHEDULED = f"""
     WITH tally AS ({_TALLY}), scheduled AS (
         (SELECT 0 AS identity_id {_SCHEDULED_JOBS}

@@ -29,6 +29,15 @@ def execute(statement: str, params: Params = None) -> int:
         return int(cursor.rowcount)
 
 
+def execute_many(statement: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Run a statement with each row of parameters, in one round trip."""
+    if len(rows) == 1:  # psycopg's pipeline mode costs more than a single statement does
+        execute(statement, rows[0])
+    elif rows:
+        with connection.cursor() as cursor:
+            cursor.executemany(statement, rows)
+
+
 class ModelColumns(Generic[M]):
     """A model's column list for a SELECT, and the conversion of those columns to an instance."""
 

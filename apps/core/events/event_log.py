@@ -52,19 +52,33 @@ def record_with_change(
     `change` is a list of common table expressions, of which one is named `changed`. Return its row, or None if it has
     none, in which case no event is recorded.
     """
+    params = {**params, "event_subject": str(subject), "event_data": json.dumps(data, default=str)}
+    rows = _run_with_events(f"WITH {change}, {sql.RECORD_EVENT}", params, kind, actor, wake)
+    return rows[0] if rows else None
+
+
+def record_each_with_change(
+    change: str, params: Mapping[str, Any], kind: str, *, wake: bool = False
+) -> list[tuple[Any, ...]]:
+    """Make a change, record an event for each row of `changed`, and return those rows, in one statement.
+
+    `changed` has the columns `event_subject` and `event_data`.
+    """
+    return _run_with_events(f"WITH {change}, {sql.RECORD_EVENT_PER_ROW}", params, kind, None, wake)
+
+
+def _run_with_events(
+    statement: str, params: Mapping[str, Any], kind: str, actor: User | None, wake: bool
+) -> list[tuple[Any, ...]]:
     event = {
         "event_kind": kind,
-        "event_subject": str(subject),
         "event_actor": actor.username if actor else "",
-        "event_data": json.dumps(data, default=str),
         "event_readers": "{" + ",".join(_READERS_BY_KIND.get(kind, EventReader)) + "}",
-        "event_payload": f"{kind} {subject}",
         "event_channel": EVENTS_CHANNEL,
         "event_work_channel": WORK_CHANNEL,
         "event_wakes": wake,
     }
-    rows = raw_sql.fetch_all(f"WITH {change}, {sql.RECORD_EVENT}", {**params, **event})
-    return rows[0][:-2] if rows else None
+    return [row[:-2] for row in raw_sql.fetch_all(statement, {**params, **event})]
 
 
 def take_unread(reader: EventReader, limit: int) -> list[Event]:

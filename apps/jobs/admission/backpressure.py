@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from apps.core.db import raw_sql
+from apps.core.db.read_cache import ReadCache
 from apps.core.errors import AdmissionPaused, CannotStartInTime, Overloaded, QueueFull, Unavailable
 from apps.core.states import Mode
 from apps.fleet import limits_in_force
@@ -12,7 +13,8 @@ from apps.fleet.limits_in_force import LimitsInForce
 from apps.fleet.models import Host, Level, Shortage
 from apps.jobs import sql
 from apps.jobs.models import Job
-from apps.jobs.queue import backlog, ceilings, forecast
+from apps.jobs.queue import ceilings, forecast
+from apps.jobs.queue.backlog import QueueCounts
 from apps.jobs.queue.forecast import ClassCapacity
 from apps.policies.models import Route, WorkloadClass
 
@@ -26,14 +28,23 @@ RATIONED_WAIT_SHARE = 1 / 8
 """While a class recovers from a backlog, a job may wait only this share of the queue's maximum age."""
 
 
-def check_capacity(job: Job, route: Route, hosts: Sequence[EligibleHost], max_wait_s: float, due_in_s: float) -> None:
+def check_capacity(
+    job: Job,
+    route: Route,
+    hosts: Sequence[EligibleHost],
+    max_wait_s: float,
+    due_in_s: float,
+    read: ReadCache,
+    backlog: QueueCounts,
+) -> None:
     """Raise a Refusal if the job cannot be queued now. This takes no lock, so refusals never wait for each other."""
     workload_class = job.workload_class
-    _require_serving(workload_class)
+    if paused := get_pause_refusal(workload_class):
+        raise paused
     live = [host for host in hosts if host.is_live]
     if live and all(host.shortage == Shortage.DISK for host in live):
         raise Unavailable("Every host that could run the job is short of disk.", retry_after_s=OPERATOR_RETRY_AFTER_S)
-    in_force = limits_in_force.load(job.region_id)
+    in_force = read(limits_in_force.load, job.region_id)
     serving = [host for host in live if host.mode == Mode.SERVING]
     unreserved = [host for host in serving if host.pk not in in_force.reservations]
     if not job.recurring_job:  # nobody would resubmit a recurring job, so it waits in the queue instead
@@ -45,7 +56,7 @@ def check_capacity(job: Job, route: Route, hosts: Sequence[EligibleHost], max_wa
     queued, ahead = backlog.get_upper_bound(job)
     if not queued:
         return
-    capacity = _estimate_capacity(workload_class, route, unreserved, in_force)
+    capacity = read(_estimate_capacity, workload_class, route, tuple(unreserved), in_force)
     excess = queued - workload_class.queue_max_jobs + 1
     accepted_wait_s = max_wait_s * MAX_WAIT_SHARE
     if excess <= 0 and (due_in_s or not capacity or forecast.estimate_wait_s(ahead, capacity) <= accepted_wait_s):
@@ -127,17 +138,11 @@ def _estimate_capacity(
     )
 
 
-def lock_class(class_id: int) -> WorkloadClass:
-    """Lock the class against other submissions until the commit. Refuse if it was paused since the first check."""
-    workload_class = sql.CLASS_QUEUE_BOUND.read(iter(raw_sql.fetch_all(sql.LOCK_CLASS, [class_id])[0]))
-    _require_serving(workload_class)
-    return workload_class
-
-
-def _require_serving(workload_class: WorkloadClass) -> None:
-    if workload_class.mode != Mode.SERVING:
-        message = f"The class {workload_class} is {workload_class.mode}, and takes no new jobs until it is resumed."
-        raise AdmissionPaused(message, retry_after_s=OPERATOR_RETRY_AFTER_S)
+def get_pause_refusal(workload_class: WorkloadClass) -> AdmissionPaused | None:
+    if workload_class.mode == Mode.SERVING:
+        return None
+    message = f"The class {workload_class} is {workload_class.mode}, and takes no new jobs until it is resumed."
+    return AdmissionPaused(message, retry_after_s=OPERATOR_RETRY_AFTER_S)
 
 
 def build_queue_full_error(workload_class: WorkloadClass, wait_s: float) -> QueueFull:

@@ -1,17 +1,21 @@
 """Submitting many jobs in one request. Each is accepted or refused separately, in order."""
 
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django.contrib.auth.models import User
 
 from apps.core.errors import Invalid, Refusal, TooLarge
+from apps.core.units import MB
 from apps.jobs.admission import services
 from apps.jobs.admission.inline_html import split_html
 from apps.jobs.admission.parsing import Upload
 from apps.jobs.models import Job
 
 MAX_JOBS = 1000
+_CHUNK_JOBS, _CHUNK_BYTES = 100, 2 * MB
+"""The limits of one transaction, which holds the locks of its jobs' classes."""
 
 
 def submit(actor: User, jobs: Any, *, idempotency_key: str = "") -> list[Job | Refusal]:
@@ -20,15 +24,32 @@ def submit(actor: User, jobs: Any, *, idempotency_key: str = "") -> list[Job | R
     if len(jobs) > MAX_JOBS:
         raise TooLarge(f"{len(jobs)} jobs are past the limit of {MAX_JOBS} in a batch.")
     services.validate_idempotency_key(idempotency_key)
-    results: list[Job | Refusal] = []
+    results: dict[int, Job | Refusal] = {}
+    uploads: dict[int, Upload] = {}
     for index, job in enumerate(jobs):
+        fields, html = split_html(job)
         try:
-            fields, html = split_html(job)
-            upload = Upload(fields, _get_json_size(fields) + len(html or b""), html)
-            results.append(services.submit(actor, upload, idempotency_key=idempotency_key, batch_index=index))
+            uploads[index] = Upload(fields, _get_json_size(fields) + len(html or b""), html)
         except Refusal as refusal:
-            results.append(refusal)
-    return results
+            results[index] = refusal
+    for chunk in _split_into_chunks(uploads):
+        # A client's own key cannot contain a tab.
+        keyed = [(uploads[index], idempotency_key and f"{idempotency_key}\t{index}") for index in chunk]
+        results.update(zip(chunk, services.submit_together(actor, keyed), strict=True))
+    return [results[index] for index in range(len(jobs))]
+
+
+def _split_into_chunks(uploads: Mapping[int, Upload]) -> Iterator[list[int]]:
+    chunk: list[int] = []
+    size = 0
+    for index, upload in uploads.items():
+        if chunk and (len(chunk) == _CHUNK_JOBS or size + upload.size > _CHUNK_BYTES):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(index)
+        size += upload.size
+    if chunk:
+        yield chunk
 
 
 def _get_json_size(fields: Any) -> int:

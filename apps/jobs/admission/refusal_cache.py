@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from apps.core.errors import Overloaded
+from apps.jobs.admission.parsing import JobRequest
+from apps.policies.models import WorkloadClass
 
 MIN_STREAK = 5
 """A refusal is cached only after this many in quick succession."""
@@ -25,6 +27,10 @@ class _CachedRefusal(NamedTuple):
 
 
 _cache: dict[Hashable, _CachedRefusal] = {}
+
+
+def build_key(workload_class: WorkloadClass, request: JobRequest) -> Hashable:
+    return workload_class.pk, request.region, request.identity, request.start_within_s, request.not_before
 
 
 @contextmanager

@@ -11,13 +11,17 @@ _lock = threading.Lock()
 _counts: Counter[tuple[str, str]] = Counter()
 
 
+def count(class_name: str, refusal: Refusal) -> None:
+    with _lock:
+        _counts[class_name, refusal.code] += 1
+
+
 @contextmanager
 def count_refusals(class_name: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        with _lock:
-            _counts[class_name, refusal.code] += 1
+        count(class_name, refusal)
         raise
 
 

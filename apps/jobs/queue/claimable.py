@@ -1,11 +1,14 @@
 """Finding and locking the queued jobs that could start now, given their own times and their identities."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from apps.core.db import raw_sql
 from apps.jobs import sql
 from apps.jobs.models import Job
+
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,23 @@ def for_trials(host_id: int, reservation_id: int | None) -> JobQueue:
     return JobQueue(sql.TRIAL_QUEUE, {"host": host_id, "reservation": reservation_id or 0}, is_trial=True)
 
 
-def is_behind(identity_id: int | None, not_before: datetime | None) -> bool:
-    """Return true if a new job will wait behind another of its identity. Call it in the transaction that queues it."""
-    return identity_id is not None and raw_sql.fetch_all(sql.NEW_JOB_IS_BEHIND, [not_before, identity_id]) == [(True,)]
+def are_behind(new_jobs: Sequence[tuple[int | None, datetime | None]]) -> list[bool]:
+    """Return whether each new job, given as its identity and `not_before`, will wait behind another of its identity.
+
+    Call it in the transaction that queues them, in this order.
+    """
+    behind = []
+    first_due: dict[int, datetime] = {}
+    for identity_id, not_before in new_jobs:
+        due = not_before or _LONG_AGO
+        if identity_id is None:
+            behind.append(False)
+        elif identity_id in first_due and first_due[identity_id] <= due:
+            behind.append(True)
+        else:
+            first_due[identity_id] = due
+            behind.append(raw_sql.fetch_all(sql.NEW_JOB_IS_BEHIND, [not_before, identity_id]) == [(True,)])
+    return behind
 
 
 def advance_identity_queue(job: Job) -> None:

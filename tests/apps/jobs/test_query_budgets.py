@@ -68,15 +68,15 @@ def shop(group):
 
 def test_a_producers_requests_take_few_statements(group, django_assert_num_queries):
     api = Api(add_user("producer", submits_to=["default"]))
-    # Token, any role, policy, grant, hosts, limits, backlog, lock and insert; two for a savepoint.
-    with django_assert_num_queries(11):
+    # Token, any role, policy, grant, hosts, limits, backlog, lock and two inserts; two for a savepoint.
+    with django_assert_num_queries(12):
         api.call("POST", "screenshot", {"url": PAGE})
     job = finish(claim_job(group))
     with django_assert_num_queries(1):
         job_selectors.get_job_with_output(job.pk)
     with django_assert_num_queries(5):
         assert len(api.call("GET", f"jobs/{job.pk}").json()["attempts"]) == 1
-    with django_assert_num_queries(11 + 4):
+    with django_assert_num_queries(12 + 4):
         assert api.call("POST", "jobs", {"url": PAGE}).json()["waiting_for"] == "slot"
 
 

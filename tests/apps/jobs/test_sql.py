@@ -42,7 +42,7 @@ def test_queued_without_trials(jobs):
 def test_queue_length(jobs):
     workload_class = submit().workload_class
     submit(add_class("other").name)
-    length = raw_sql.fetch_value(f"SELECT {sql.QUEUE_LENGTH}", {"class": workload_class.pk})
+    length = raw_sql.fetch_value(f"SELECT {sql.queue_length('%(class)s')}", {"class": workload_class.pk})
     assert length == workload_class.jobs.queued().without_trials().count() == 2
 
 

@@ -1,14 +1,24 @@
 """Submitting many jobs in one request."""
 
+import math
+import random
+from datetime import timedelta
 from functools import partial
+from uuid import UUID
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
+from apps.core.errors import Refusal
+from apps.core.models import Event
 from apps.core.units import MB
-from apps.jobs.admission import batches
-from apps.jobs.models import Job
+from apps.identities.models import Identity
+from apps.jobs.admission import batches, enqueue, refusal_cache
+from apps.jobs.models import QUEUE_ORDER, Job, JobInput
+from apps.policies.models import WorkloadClass
+from tests.apps.jobs.admission.test_backpressure import measured
 from tests.support.factories.records import PAGE, Api, add_class, submit
 from tests.support.racing import race
 
@@ -82,3 +92,81 @@ def test_the_response_costs_the_same_queries_for_any_number(admin, send, monkeyp
         return len(seen)
 
     assert queries(1) == queries(20)
+
+
+def test_jobs_share_their_statements(admin, host):
+    def queries(count):
+        with CaptureQueriesContext(connection) as seen:
+            assert len(set(batches.submit(admin, [JOB] * count, idempotency_key=str(count)))) == count
+        return len(seen)
+
+    submit()
+    assert queries(2) == queries(100)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_batch_gets_the_same_results_as_its_jobs_one_by_one(admin, group, monkeypatch, seed):
+    monkeypatch.setattr(refusal_cache, "MIN_STREAK", math.inf)
+    monkeypatch.setattr(batches, "_CHUNK_JOBS", 25)
+    measured(group, 2)
+    add_class("small", queue_max_jobs=5)
+    for name in "ab":
+        Identity.objects.create(name=name, workload_class=WorkloadClass.objects.get(name="default"))
+    submit(identity="a")
+    later = (timezone.now() + timedelta(hours=1)).isoformat()
+    kinds = [
+        *({"start_within_s": 3} | on for on in ({}, {}, {"identity": "a"}, {"identity": "b"})),
+        *({"not_before": later} | on for on in ({}, {"identity": "b"})),
+        {"not_before": "0001-01-01T00:00:00+23:00"},
+        {"class": "small"},
+        {"identity": "missing"},
+    ]
+    jobs = [JOB | kind for kind in random.Random(seed).choices(kinds, k=60)]
+
+    def describe(size):
+        with transaction.atomic():
+            results = [result for at in range(0, 60, size) for result in batches.submit(admin, jobs[at : at + size])]
+            positions = {result.pk: at for at, result in enumerate(results) if isinstance(result, Job)}
+            stored = Job.objects.filter(pk__in=positions).order_by(*QUEUE_ORDER)
+            events = Event.objects.filter(subject__in=map(str, positions)).order_by("pk")
+            description = (
+                [(str(result), result.retry_after_s) for result in results if isinstance(result, Refusal)],
+                [(positions[job.pk], job.is_behind, job.start_by - job.due_at, job.input.terms) for job in stored],
+                [(positions[UUID(event.subject)], event.kind, event.data) for event in events],
+                {result.code for result in results if isinstance(result, Refusal)},
+            )
+            transaction.set_rollback(True)
+        return description
+
+    together = describe(60)
+    assert together == describe(1)
+    assert together[-1] >= {"cannot_start_in_time", "invalid"}
+
+
+@pytest.mark.parametrize(
+    ("change", "code"), [({"queue_max_jobs": 2}, "queue_full"), ({"mode": "paused"}, "admission_paused")]
+)
+def test_a_class_that_changes_before_it_is_locked_refuses_only_its_own_jobs(admin, host, monkeypatch, change, code):
+    add_class("other")
+    insert = enqueue.enqueue
+
+    def change_and_insert(admitted):
+        WorkloadClass.objects.filter(name="other").update(**change)
+        return insert(admitted)
+
+    monkeypatch.setattr(enqueue, "enqueue", change_and_insert)
+    results = batches.submit(admin, [JOB | {"class": "other"}, JOB] * 3)
+    assert results[4].code == code
+    assert Job.objects.filter(workload_class__name="default").count() == 3
+    assert Job.objects.filter(workload_class__name="other").count() == change.get("queue_max_jobs", 0)
+    assert JobInput.objects.count() == Event.objects.filter(kind="job.queued").count() == Job.objects.count()
+
+
+@pytest.mark.django_db(transaction=True)
+def test_concurrent_batches_with_their_classes_in_opposite_orders_keep_the_bounds(admin, host):
+    for name in "ab":
+        add_class(name, queue_max_jobs=30)
+    orders = [[JOB | {"class": name} for name in names * 20] for names in ("ab", "ba", "ab", "ba")]
+    results = race(*(partial(batches.submit, admin, jobs) for jobs in orders))
+    assert sum(isinstance(result, Job) for batch in results for result in batch) == Job.objects.count() == 60
+    assert Job.objects.filter(workload_class__name="a").count() == 30
