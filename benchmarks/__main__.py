@@ -81,7 +81,7 @@ def _cell(value: Any) -> str:
 def _print_table(title: str, rows: dict[str, Any]) -> None:
     print(f"\n{title}")
     for name, value in rows.items():
-        print(f"  {name:<36} {_cell(value)}", flush=True)
+        print(f"  {name:<44} {_cell(value)}", flush=True)
 
 
 def main() -> None:

@@ -13,14 +13,17 @@ from crawlee.crawlers import PlaywrightCrawler, PlaywrightCrawlingContext
 from crawlee.storage_clients import MemoryStorageClient
 
 
-async def _batch(executable: str, sandboxed: bool, url: str, jobs: int, at_once: int) -> dict[str, object]:
+async def _batch(executable: str, sandboxed: bool, url: str, output: str, jobs: int, at_once: int) -> dict[str, object]:
     taken = []
 
-    async def screenshot(context: PlaywrightCrawlingContext) -> None:
-        taken.append(len(await context.page.screenshot()))
+    async def capture(context: PlaywrightCrawlingContext) -> None:
+        page = context.page
+        taken.append(
+            len(await (page.pdf(format="A4", print_background=True) if output == "pdf" else page.screenshot()))
+        )
 
     crawler = PlaywrightCrawler(
-        request_handler=screenshot,
+        request_handler=capture,
         storage_client=MemoryStorageClient(),
         configure_logging=False,
         use_incognito_pages=True,
@@ -40,7 +43,8 @@ async def main(executable: str, sandboxed: str) -> None:
     public_suffix_list._download_list = PUBLIC_SUFFIX_LIST_SNAPSHOT.read_text  # nothing may leave the machine
     while line := await asyncio.to_thread(sys.stdin.readline):
         order = json.loads(line)
-        batch = await _batch(executable, json.loads(sandboxed), order["url"], order["jobs"], order["at_once"])
+        del order["pause_s"]
+        batch = await _batch(executable, json.loads(sandboxed), **order)
         print(json.dumps(batch), flush=True)
 
 

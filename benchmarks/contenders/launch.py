@@ -1,7 +1,8 @@
 """Start the programs that Loadline is compared with, on the same browser binary and sandbox setting.
 
 A program is given the browser's path and `true` or `false` for the sandbox. For each line of JSON that it reads, with
-`url`, `jobs`, `at_once` and `pause_s`, it takes that many screenshots and writes a line with the fields of a Batch.
+`url`, `output`, `jobs`, `at_once` and `pause_s`, it takes that many captures and writes a line with the fields of a
+Batch. The output is `screenshot` or `pdf`.
 """
 
 import json
@@ -21,8 +22,12 @@ from apps.core.system import processes
 from apps.core.system.processes import ProcessRef
 from apps.machine import browser_builds
 from benchmarks.support.closed_loop import Batch
+from tests.support.system import System
 
 BARE_LOOP, BROWSER_PER_JOB = "bare_loop", "browser_per_job"
+SCRIPTS = (BARE_LOOP, "tab_per_job", "reused_tab", BROWSER_PER_JOB)
+"""The modes of `playwright_loop`."""
+LIBRARIES = ("puppeteer_cluster", "crawlee")
 _HERE = Path(__file__).parent
 _PLAYWRIGHT_LOOP = [sys.executable, "-m", "benchmarks.contenders.playwright_loop"]
 STEPS_COMMAND = [*_PLAYWRIGHT_LOOP, "steps"]
@@ -35,7 +40,7 @@ HOME={home} TMPDIR={home} exec setpriv --reuid={uid} --regid={gid} --clear-group
 
 def installed() -> dict[str, list[str]]:
     """Return each contender's command. Libraries are looked for in the folder PEERS: its `node_modules` and `venv`."""
-    commands = {BARE_LOOP: [*_PLAYWRIGHT_LOOP, "warm"], BROWSER_PER_JOB: [*_PLAYWRIGHT_LOOP, "each"]}
+    commands = {mode: [*_PLAYWRIGHT_LOOP, mode] for mode in SCRIPTS}
     if peers := os.environ.get("PEERS") and Path(os.environ["PEERS"]).resolve():
         if (peers / "node_modules/puppeteer-cluster").is_dir():
             commands["puppeteer_cluster"] = ["node", str(_HERE / "puppeteer_cluster.cjs"), str(peers)]
@@ -49,13 +54,19 @@ class Contender:
         self.pid = process.pid
         self._process = process
 
-    def shoot(self, url: str, jobs: int, at_once: int, pause_s: float = 0) -> Batch:
-        return Batch(**self.request({"url": url, "jobs": jobs, "at_once": at_once, "pause_s": pause_s}))
+    def shoot(self, url: str, jobs: int, at_once: int, pause_s: float = 0, output: str = "screenshot") -> Batch:
+        order = {"url": url, "output": output, "jobs": jobs, "at_once": at_once, "pause_s": pause_s}
+        return Batch(**self.request(order))
 
     def request(self, order: dict[str, Any]) -> Any:
         """Send the program one line of JSON, and return the line that it answers with."""
         print(json.dumps(order), file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline())
+
+
+def is_sandboxed(system: System) -> bool:
+    ((sandboxed,),) = system.sql("SELECT bool_and(sandboxed) FROM fleet_group")
+    return bool(sandboxed)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ const [peers, executablePath, sandboxed] = process.argv.slice(2);
 const peer = require("module").createRequire(path.join(peers, "index.js"));
 const {Cluster} = peer("puppeteer-cluster");
 
-async function launch(size, url) {
+async function launch(size, job) {
   const cluster = await Cluster.launch({
     puppeteer: peer("puppeteer-core"),
     concurrency: Cluster.CONCURRENCY_CONTEXT,
@@ -18,18 +18,21 @@ async function launch(size, url) {
       defaultViewport: {width: 1280, height: 720},
     },
   });
-  await cluster.task(async ({page, data}) => (await page.goto(data), page.screenshot()));
-  await cluster.execute(url);
+  await cluster.task(async ({page, data}) => {
+    await page.goto(data.url);
+    return data.output === "pdf" ? page.pdf({format: "A4", printBackground: true}) : page.screenshot();
+  });
+  await cluster.execute(job);
   return cluster;
 }
 
 (async () => {
   let cluster, size;
   for await (const line of readline.createInterface({input: process.stdin})) {
-    const {url, jobs, at_once, pause_s} = JSON.parse(line);
+    const {jobs, at_once, pause_s, ...job} = JSON.parse(line);
     if (size !== at_once) {
       await cluster?.close();
-      cluster = await launch(size = at_once, url);
+      cluster = await launch(size = at_once, job);
     }
     const began = performance.now(), times_s = [];
     let left = jobs;
@@ -37,7 +40,7 @@ async function launch(size, url) {
       while (left-- > 0) {
         if (pause_s) await new Promise(done => setTimeout(done, pause_s * 1000));
         const asked = performance.now();
-        await cluster.execute(url).then(() => times_s.push((performance.now() - asked) / 1000), () => {});
+        await cluster.execute(job).then(() => times_s.push((performance.now() - asked) / 1000), () => {});
       }
     }));
     const jobs_per_s = times_s.length / (performance.now() - began) * 1000;

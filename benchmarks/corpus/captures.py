@@ -113,7 +113,6 @@ class Playwright:
 @contextmanager
 def playwright_process(system: System) -> Iterator[launch.Contender]:
     """Start the Playwright script on Loadline's browser binary, with the sandbox as Loadline has it."""
-    ((sandboxed,),) = system.sql("SELECT bool_and(sandboxed) FROM fleet_group")
     command = [sys.executable, "-m", "benchmarks.corpus.playwright_script"]
-    with launch.started(command, sandboxed=bool(sandboxed)) as process:
+    with launch.started(command, sandboxed=launch.is_sandboxed(system)) as process:
         yield process

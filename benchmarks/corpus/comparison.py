@@ -3,9 +3,8 @@
 import io
 from functools import reduce
 
+import pypdfium2
 from PIL import Image, ImageChops
-
-from benchmarks.corpus import libraries
 
 # Anti-aliasing stays within these. One digit of 12 px text does not.
 _CHANNEL_TOLERANCE = 24
@@ -19,7 +18,7 @@ def to_image(capture: bytes) -> Image.Image:
     """Decode a PNG, or rasterise a PDF with its sheets one below another."""
     if not capture.startswith(b"%PDF"):
         return Image.open(io.BytesIO(capture)).convert("RGB")
-    with libraries.import_module("pypdfium2").PdfDocument(capture) as document:
+    with pypdfium2.PdfDocument(capture) as document:
         sheets = [sheet.render(scale=_PDF_DPI / 72).to_pil() for sheet in document]
     width, height = max(sheet.width for sheet in sheets), max(sheet.height for sheet in sheets) + _SHEET_GAP
     image = Image.new("RGB", (width, height * len(sheets)), "gray")

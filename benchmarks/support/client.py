@@ -9,7 +9,7 @@ import h11
 from tests.support.system import System
 
 _TIMEOUT_S = 180
-_PNG = b"\x89PNG"
+_SIGNATURES = {"screenshot": b"\x89PNG", "pdf": b"%PDF"}
 
 
 class Response(NamedTuple):
@@ -19,8 +19,8 @@ class Response(NamedTuple):
     """By name, in lower case."""
 
 
-def _is_png(response: Response) -> bool:
-    return response.status == 200 and response.body.startswith(_PNG)
+def _has_output(response: Response, output: str) -> bool:
+    return response.status == 200 and response.body.startswith(_SIGNATURES[output])
 
 
 class Client:
@@ -42,7 +42,12 @@ class Client:
         return await self._request("POST", path, headers, body)
 
     async def screenshot(self, url: str, workload_class: str = "default") -> bool:
-        return _is_png(await self.post("screenshot", {"url": url, "class": workload_class}))
+        return bool(await self.capture("screenshot", url, workload_class))
+
+    async def capture(self, output: str, url: str, workload_class: str) -> bytes | None:
+        """Return the PNG of a `screenshot` or the file of a `pdf`, or None if the job failed."""
+        response = await self.post(output, {"url": url, "class": workload_class})
+        return response.body if _has_output(response, output) else None
 
     async def result_with_screenshot(self, job: dict[str, Any]) -> dict[str, Any] | None:
         """Run a job and download its screenshot. Return the job's `result`, or None if either failed."""
@@ -50,7 +55,7 @@ class Client:
         if response.status != 200 or (finished := json.loads(response.body))["state"] != "succeeded":
             return None
         path = f"jobs/{finished['id']}/artifacts/{finished['artifacts'][0]['name']}"
-        return finished["result"] if _is_png(await self._request("GET", path, {})) else None
+        return finished["result"] if _has_output(await self._request("GET", path, {}), "screenshot") else None
 
     async def _request(self, method: str, path: str, headers: dict[str, str], body: bytes = b"") -> Response:
         request = h11.Request(method=method, target=f"/api/v1/{path}", headers=list((headers | self._headers).items()))

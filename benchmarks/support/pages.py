@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import parse_qsl
 
+from benchmarks.support import real_pages
 from tests.support.servers.sites import Reply, Site, Visit
 
 # For when only the number of jobs matters.
@@ -77,6 +78,7 @@ def _serve() -> None:
         site.add("/report.css", Reply(style, content_type="text/css"))
         site.add("/report.js", Reply("document.querySelector('h1').append(' checked')", content_type="text/javascript"))
         site.add("/app.js", _after_a_second)
+        real_pages.add_to(site)
         print(site.address, flush=True)
         sys.stdin.read()
 
@@ -86,7 +88,9 @@ def served() -> Iterator[str]:
     """Serve the pages from a separate process, so that they slow down no client, and yield its address."""
     command, checkout = [sys.executable, "-m", __name__], Path(__file__).parents[2]
     with subprocess.Popen(command, cwd=checkout, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        yield server.stdout.readline().strip()
+        if not (address := server.stdout.readline().strip()):
+            raise SystemExit("The server of the pages did not start.")
+        yield address
 
 
 if __name__ == "__main__":
