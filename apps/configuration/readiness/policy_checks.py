@@ -150,6 +150,8 @@ def check_boundaries(classes: Sequence[CheckedClass]) -> Iterator[Finding]:
             Boundary.INSTANCE: "each job has a browser of its own",
             Boundary.HOST: "each job has a browser of its own, on hosts that run nothing else",
         }[Boundary(policy.boundary)]
+        if policy.reuse:
+            meaning += ", and one submitter's jobs reuse a context and its cache"
         if policy.name != Boundary.CONTEXT or row.name in choosers:
             by = f", chosen by {choosers[row.name]}" if row.name in choosers else ""
             yield checked.done(f"Its isolation is “{policy}”{by}: {meaning}.")

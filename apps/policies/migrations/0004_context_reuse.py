@@ -1,7 +1,9 @@
+from typing import Any
+
 from django.db import migrations, models
 
 
-def create_warm_policy(apps, schema_editor):
+def create_warm_policy(apps: Any, schema_editor: Any) -> None:
     """Add `warm` to an existing system, unless a user has a policy of that name. `bootstrap` adds it to a new one."""
     policies = apps.get_model("policies", "IsolationPolicy").objects
     if policies.exists():
@@ -20,13 +22,6 @@ class Migration(migrations.Migration):
             name="reuse",
             field=models.JSONField(
                 blank=True, help_text="The limits of a warm context. Null if none is reused.", null=True
-            ),
-        ),
-        migrations.AddConstraint(
-            model_name="isolationpolicy",
-            constraint=models.CheckConstraint(
-                condition=models.Q(("reuse__isnull", True), ("boundary", "context"), _connector="OR"),
-                name="reuse_needs_the_context_boundary",
             ),
         ),
         migrations.RunPython(create_warm_policy, migrations.RunPython.noop),

@@ -2,7 +2,7 @@
 
 from django.conf import settings
 from django.db import models
-from django.db.models import CheckConstraint, Q, UniqueConstraint
+from django.db.models import UniqueConstraint
 
 from apps.core.fields import EncryptedJSONField
 from apps.core.models import NamedModel
@@ -44,11 +44,6 @@ class IsolationPolicy(NamedModel):
 
     class Meta:
         verbose_name_plural = "isolation policies"
-        constraints = [
-            CheckConstraint(
-                condition=Q(reuse__isnull=True) | Q(boundary="context"), name="reuse_needs_the_context_boundary"
-            )
-        ]
 
     @property
     def reuse_limits(self) -> ReuseLimits | None:

@@ -41,7 +41,7 @@ class IsolationPolicyEntry(PolicyEntry):
     """Classes of the same pool may share a browser. By default, the policy's name."""
     require_sandbox: bool = False
     """Jobs run only where Chromium's sandbox is on."""
-    reuse: Annotated[Reuse | None, BeforeValidator(_expand_boolean, json_schema_input_type=Reuse | bool | None)] = None
+    reuse: Annotated[Reuse | None, BeforeValidator(_expand_boolean, json_schema_input_type=bool | Reuse | None)] = None
     """A context serves one job after another, and keeps its cache of static files. Needs the `context` boundary."""
 
 

@@ -16,6 +16,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import name_filter
 from apps.console.components.forms import ReasonForm, handle_form
 from apps.console.components.rendering import get_user
+from apps.console.entry_forms.isolation_policy_form import REUSE_LIMIT_LABELS, REUSE_TITLE, IsolationPolicyForm
 from apps.console.entry_forms.job_entry_forms import ClassForm
 from apps.console.pages import event_admin, operator_controls, readiness
 from apps.console.pages.base_admin import POST_ONLY, get_admin, redirect_to, related_table
@@ -27,6 +28,7 @@ from apps.console.pages.policy import approval_matrix
 from apps.console.pages.releases import release_admin
 from apps.console.pages.row_types import ClassRow
 from apps.core.approval_requests import RequestState
+from apps.core.rendering.formats import pluralize
 from apps.core.rendering.sections import Banner, Button, Facts, Section
 from apps.core.states import Colour, Mode
 from apps.fleet.models import Limit, Restraint
@@ -113,7 +115,7 @@ class WorkloadClassAdmin(EntryAdmin):
     }
     extra_help = {
         "isolation": "`context` shares a browser between jobs, `instance` gives each its own, and `host` needs hosts "
-        "of the class's own.",
+        "of the class's own. `warm` also reuses a context for the same submitter's jobs.",
         "objectives.success_rate": "The share of its jobs that should succeed. 0.99 is 99%.",
         "objectives.p95_s": "The time within which 95% of its jobs should end.",
         **dict.fromkeys(_TOLERANCES, "A release that is worse by more is blocked. 0.1 is 10%."),
@@ -221,8 +223,12 @@ class WorkloadClassAdmin(EntryAdmin):
 
 class IsolationPolicyAdmin(EntryAdmin):
     kind = ENTRY_KINDS["isolation_policies"]
-    layout = {"Isolation policy": {"boundary": "Boundary", "pool": "Pool", "require_sandbox": "Require the sandbox"}}
-    list_display = ["name", "boundary", "shares_browsers_with", "require_sandbox", "classes"]
+    entry_form = IsolationPolicyForm
+    layout = {
+        "Isolation policy": {"boundary": "Boundary", "pool": "Pool", "require_sandbox": "Require the sandbox"},
+        REUSE_TITLE: {"reuse": "Reuse contexts"},
+    }
+    list_display = ["name", "boundary", "shares_browsers_with", "contexts", "require_sandbox", "classes"]
     empty_message = "An isolation policy says what a class's jobs may share. An admin can add one."
     watches = "isolation_policy class"
 
@@ -232,10 +238,16 @@ class IsolationPolicyAdmin(EntryAdmin):
     def shares_browsers_with(self, policy: IsolationPolicy) -> str:
         return f"the pool {policy.shared_pool}" if policy.shared_pool else "no other job"
 
+    def contexts(self, policy: IsolationPolicy) -> str:
+        limits = policy.reuse_limits
+        return f"warm, for up to {pluralize(limits.max_jobs, 'job')}" if limits else "fresh for each job"
+
     def get_sections(self, user: User, policy: IsolationPolicy) -> Iterator[Section]:
-        first, *rest = super().get_sections(user, policy)
+        first, _, *rest = super().get_sections(user, policy)
         assert isinstance(first, Facts)
         yield Facts(first.title, {**first.values, "Pool": policy.shared_pool or "None: each job has its own browser"})
+        limits = {label: policy.reuse[name] for name, label in REUSE_LIMIT_LABELS.items()} if policy.reuse else {}
+        yield Facts(REUSE_TITLE, {"Reuse contexts": cells.plain(bool(policy.reuse)), **limits})
         yield from rest
 
     def classes(self, policy: IsolationPolicy) -> str:

@@ -4,11 +4,17 @@ import importlib.metadata
 from pathlib import Path
 
 import pytest
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
 
+from apps.capacity.models import Measurement
+from apps.capacity.schemas import serialize_measurement
 from apps.identities import secrets
 from apps.identities.models import Identity
 from apps.jobs.models import Artifact, Job
 from apps.jobs.scheduling.claims import claim_job
+from apps.jobspec.attempt import ReuseLimits
+from apps.policies.models import IsolationPolicy
 from tests.apps.configuration.backups.support import (
     add_identity,
     back_up,
@@ -49,4 +55,14 @@ def test_a_released_backup_restores_and_its_queue_goes_on(move_to, sample):
     assert [len(read_stored_file(artifact.key)) for artifact in Artifact.objects.filter(job__trial_host=None)] == [100]
     assert Job.objects.get(state="succeeded", trial_host=None).result == {"text": "tab\t line\n nul\0 \\. 日本語"}
     Job.objects.filter(state="queued").update(start_by="3000-01-01T00:00Z")
-    assert claim_job(add_group(add_host("new")))
+    assert claim_job(add_group(add_host("new"))).spec.reuse is None
+    assert IsolationPolicy.objects.get(name="warm").reuse_limits == ReuseLimits()
+    assert [serialize_measurement(row)["recommended_limit"] for row in Measurement.objects.all()] == [6]
+
+
+def test_the_upgrade_leaves_a_user_s_policy_named_warm_as_it_is(move_to):
+    move_to("released")
+    models = MigrationExecutor(connection).migrate([("policies", "0001_initial")]).apps
+    models.get_model("policies", "IsolationPolicy").objects.create(name="warm", pool="shared")
+    MigrationExecutor(connection).migrate([("policies", "0004_context_reuse")])
+    assert IsolationPolicy.objects.values_list("name", "pool", "reuse").get() == ("warm", "shared", None)

@@ -82,6 +82,26 @@ def test_a_form_with_only_a_name_gives_the_defaults_that_it_showed(console, key)
     assert all(shown[name] == editing[name] for name in editing.keys() - {"shown", "csrfmiddlewaretoken"})
 
 
+def test_reuse_is_a_checkbox_with_limits_and_turning_it_on_needs_confirmation(console):
+    row = save_entry("isolation_policies")
+    assert "only if this is on" in field_errors(console.fill(row, "edit", {"reuse.max_jobs": "5"}))["reuse"]
+    assert (
+        "at least 1" in field_errors(console.fill(row, "edit", {"reuse.max_jobs": "0"}, reuse="on"))["reuse.max_jobs"]
+    )
+    asked = console.fill(row, "edit", {"reuse.max_jobs": "5"}, reuse="on")
+    assert "would reuse browser contexts" in page_text(asked)
+    assert get_stored("isolation_policies")["reuse"] is None
+    assert console.send(asked, confirmed=confirmation(asked)).status_code == 302
+    assert console.fill(row, "edit", {"reuse.max_age_s": "60"}).status_code == 302
+    assert console.fill(row, "edit").status_code == 302
+    assert get_stored("isolation_policies")["reuse"] == {"max_jobs": 5, "max_age_s": 60, "max_memory_mb": 256}
+    assert "Reuse contexts yes Maximum jobs 5 Maximum age (s) 60" in page_text(console.open(row))
+    assert "warm, for up to 5 jobs" in page_text(console.open(type(row)))
+    assert "needs the `context` boundary" in field_errors(console.fill(row, "edit", boundary="host"))["reuse"]
+    assert console.fill(row, "edit", reuse=[]).status_code == 302
+    assert get_stored("isolation_policies")["reuse"] is None
+
+
 def test_adding_never_overwrites(console):
     assert "exists already" in field_errors(console.fill(Profile, "add", name="default", locale="de"))["name"]
 

@@ -6,6 +6,7 @@ from apps.jobs.scheduling.claims import claim_job, claim_trial_job
 from apps.jobs.trials import services as trials
 from apps.jobspec.attempt import ReuseLimits
 from apps.policies.models import IsolationPolicy
+from tests.apps.console.support import ConsoleClient, page_text
 from tests.support.factories.records import add_class, add_group, add_user, finish, submit
 
 
@@ -31,9 +32,10 @@ def test_a_startup_check_never_reuses_a_context(host):
     assert (claim.lease.job.is_startup_check, claim.spec.reuse) == (True, None)
 
 
-def test_an_attempt_records_whether_its_context_was_warm(group):
+def test_an_attempt_records_whether_its_context_was_warm(admin, group):
     for is_warm in (False, True):
         submit()
-        finish(claim_job(group), is_warm=is_warm)
+        job = finish(claim_job(group), is_warm=is_warm)
+        assert f"Context {'Warm' if is_warm else 'Fresh'}" in page_text(ConsoleClient(admin).open(job))
     attempts = AttemptSerializer(Attempt.objects.order_by("pk"), many=True).data
     assert [attempt["warm"] for attempt in attempts] == [False, True]
