@@ -100,6 +100,8 @@ class Step(ReportModel):
     failures: dict[str, int]
     """By the kind of error."""
     error_codes: dict[str, int]
+    warm_jobs: int = 0
+    """The observed jobs whose context had served an earlier job."""
     unobserved_jobs: int = 0
     """Those that ended while it warmed up or ran down. They are in no other figure."""
     unobserved_failures: int = 0
@@ -196,6 +198,13 @@ class Soak(ReportModel):
     """The last round's median close time over the first's, if it kept growing."""
 
 
+class WarmComparison(ReportModel):
+    """The same load with fresh contexts and with warm ones. It is never evidence for a limit."""
+
+    fresh: Step
+    warm: Step
+
+
 class Objectives(ReportModel):
     p95_s: float | None
     success_rate: float
@@ -223,6 +232,8 @@ class Evidence(ReportModel):
     lifecycle: Lifecycle = Lifecycle()
     bottleneck: Bottleneck | None = None
     recommendation: Recommendation | None = None
+    warm_comparison: WarmComparison | None = None
+    """What warm contexts would gain, if `compare_warm` asked for it."""
     notes: list[str] = []
     left_out: list[str] = []
 

@@ -43,6 +43,7 @@ class Measurement(ImmutableRecord):
     reservation = models.OneToOneField(Reservation, models.PROTECT, related_name="measurement")
     requested_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
     quick = models.BooleanField(default=False)
+    compare_warm = models.BooleanField(default=False, help_text="It also measures what warm contexts would gain.")
     mix = models.JSONField(
         default=dict, help_text="Where classes are confirmed together, each one's share of the jobs."
     )

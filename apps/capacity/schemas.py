@@ -36,6 +36,8 @@ class Summary(ClassScope):
     recommended_limit: int | None
     """Jobs at once on one host. Only a conclusive measurement of one class has it."""
     quick: bool
+    compare_warm: bool
+    """It also measures what warm contexts would gain."""
     mix: dict[str, float]
     """Where classes are confirmed together, each one's share of the jobs."""
     host: RowName

@@ -3,9 +3,9 @@
 from functools import partial
 
 from apps.capacity.evidence import Evidence
-from apps.capacity.loadtest.aborts import OVERHEAD_S, ReservationEnded, record_abort
+from apps.capacity.loadtest.aborts import OVERHEAD_S, Inconclusive, Interrupted, ReservationEnded, record_abort
 from apps.capacity.loadtest.harness import TrialHarness
-from apps.capacity.measurement import durations, mixed_classes
+from apps.capacity.measurement import durations, mixed_classes, warm_comparison
 from apps.capacity.measurement import services as measurement_services
 from apps.capacity.measurement.procedure import MeasurementProcedure, ProgressCallback
 from apps.capacity.models import Measurement
@@ -33,7 +33,16 @@ def _measure(measurement: Measurement, evidence: Evidence, report_progress: Prog
     if not measurement_services.mark_running(measurement):
         raise ReservationEnded
     if not measurement.mix:
-        MeasurementProcedure(harness, trial, release, lengths, evidence, report_progress).run()
+        run = harness, trial, release, lengths, evidence, report_progress
+        try:
+            MeasurementProcedure(*run).run()
+        except Inconclusive as reason:
+            # The comparison needs no recommendation, so it is still worth running.
+            if measurement.compare_warm and not isinstance(reason, Interrupted):
+                warm_comparison.compare(*run)
+            raise
+        if measurement.compare_warm:
+            warm_comparison.compare(*run)
         return
     classes = {
         trials.build_workload(member, region): measurement_services.get_current_recommendation(member, host, release)

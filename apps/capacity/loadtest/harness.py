@@ -86,7 +86,7 @@ class TrialHarness:
         by_id, before = {run.id: run for run in self.unfinished_runs}, self.now
         self.now = clock.now().timestamp()
         fields = ("state", "error", "error_code", "warnings", "finished_at")
-        attempt_fields = ("attempts__started_at", "attempts__timings_ms", "attempts__traffic")
+        attempt_fields = ("attempts__started_at", "attempts__timings_ms", "attempts__traffic", "attempts__warm")
         for row in Job.objects.filter(pk__in=by_id).values("pk", *fields, *attempt_fields):
             run, started_at, finished_at = by_id[row["pk"]], row["attempts__started_at"], row["finished_at"]
             run.started, run.finished = started_at and started_at.timestamp(), finished_at and finished_at.timestamp()
@@ -96,6 +96,7 @@ class TrialHarness:
                 run.failed_to_settle = True
                 run.error_kind, run.error_code = ErrorKind.APPLICATION.value, warning_codes.NOT_SETTLED
             run.timings_ms, run.traffic = row["attempts__timings_ms"] or {}, row["attempts__traffic"] or {}
+            run.is_warm = bool(row["attempts__warm"])
         self.unfinished_runs = [run for run in self.unfinished_runs if run.state in OPEN_STATES]
         if any(before < run.due <= self.now and not run.started for run in self.unfinished_runs):
             event_log.notify_hosts("job.due", self.reservation.pk)  # no event is logged when a job becomes due

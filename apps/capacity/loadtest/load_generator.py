@@ -32,7 +32,7 @@ _STOP_REASONS = ("cancelled", "timeout")
 
 @dataclass(frozen=True)
 class ObservationPeriod:
-    """How long a warm load is observed: for the minimum, and then until it is stable or reaches the maximum."""
+    """How long a steady load is observed: for the minimum, and then until it is stable or reaches the maximum."""
 
     min_s: float
     max_s: float
@@ -95,13 +95,16 @@ class LoadGenerator:
         self._next_memory_sample_at = time.monotonic() + min(job_s / 2, 1)
         return self._harness.now
 
+    def _wait_for_jobs(self, sampler: LoadTestSampler) -> None:
+        while self._harness.unfinished_runs:
+            self._harness.tick()
+            self._check_margin(sampler)
+
     def run_one_job(self, trial: TrialWorkload) -> TrialRun:
         sampler, _ = self.prepare_idle_host({trial: EffectiveLimit(1, 1, 1)})
         start_within_s = _SINGLE_JOB_START_S + trial.timeout_s
         [run] = self._harness.submit_jobs(trial, [self._harness.now], start_within_s=start_within_s)
-        while self._harness.unfinished_runs:
-            self._harness.tick()
-            self._check_margin(sampler)
+        self._wait_for_jobs(sampler)
         if self._lost_margin:
             resource = LOST_MARGINS[self._lost_margin]
             raise JobExceedsMargin(f"One job alone leaves the host less than its margin of {resource}.")
@@ -125,6 +128,7 @@ class LoadGenerator:
         # Ramp up: jobs that start together stay synchronised, so their peaks of CPU and memory would coincide.
         ramp_s = job_s * (concurrency - 1) / concurrency * (1 if period.warms_up else 0.5)
         backlog = max(2, math.ceil(4 * TICK_S * concurrency / job_s), min(concurrency, len(trial.identities)))
+        first_in_slots: list[TrialRun] = []
         while self._check_margin(sampler):
             if harness.now >= began + ramp_s:
                 full_at = min(full_at, harness.now)
@@ -132,11 +136,20 @@ class LoadGenerator:
             if harness.now < full_at:
                 wanted = 1 + int((concurrency - 1) * (harness.now - began) / ramp_s)
             runs += self._submit(trial, wanted - len(harness.unfinished_runs), runs, stop_every, job_s)
+            if trial.reuses_contexts and harness.now == full_at:
+                first_in_slots = harness.unfinished_runs[:concurrency]
+            unfinished = len(harness.unfinished_runs)
             harness.tick()
+            if trial.reuses_contexts:  # warm jobs can be many times faster than `job_s`, and must not empty the queue
+                backlog = max(backlog, 3 * (unfinished - len(harness.unfinished_runs)))
             self._cancel_due(job_s)
             # Jobs from the ramp ran under a lighter load, so wait until they have finished.
-            is_warm = not period.warms_up or sum((run.finished or 0) > full_at for run in runs) >= concurrency - 1
-            if since == math.inf and harness.now > full_at and is_warm:
+            # With reuse, also wait for each slot's first job, which had no warm context.
+            is_steady = not period.warms_up or (
+                sum((run.finished or 0) > full_at for run in runs) >= concurrency - 1
+                and all(run.finished for run in first_in_slots)
+            )
+            if since == math.inf and harness.now > full_at and is_steady:
                 since = self._start_observing(sampler, job_s)
             sample, observed_s = step_statistics.select_observed(runs, since, harness.now), harness.now - since
             lacks_stops = stop_every and {run.stop_reason for run in _select_stopped(runs)} != set(_STOP_REASONS)
@@ -146,7 +159,9 @@ class LoadGenerator:
         until, usage = harness.now, sampler.get_usage()
         harness.drain_jobs(lambda: self._check_margin(sampler))
         usage.available_at_peak_bytes = sampler.min_available_bytes
-        step = step_statistics.build_step(runs, began if since == math.inf else since, until, allowed, groups, usage)
+        since = began if since == math.inf else since
+        step_statistics.exclude_cold_starts_after_stops(runs, since, until)
+        step = step_statistics.build_step(runs, since, until, allowed, groups, usage)
         step.cuts = self._summarise_stopped_jobs(runs) if stop_every else None
         return self._record_miss(step, objectives)
 
@@ -193,6 +208,10 @@ class LoadGenerator:
         """Submit jobs at each stream's rate for `seconds`, whether or not earlier jobs have finished."""
         harness = self._harness
         sampler, groups = self.prepare_idle_host({stream.trial: stream.allowed for stream in streams})
+        for stream in streams:
+            if stream.trial.reuses_contexts:  # give each slot a warm context, as it has in service
+                harness.submit_jobs(stream.trial, [harness.now] * stream.allowed.per_host)
+                self._wait_for_jobs(sampler)
         since = self._start_observing(sampler, 2) + TICK_S
         times = [[since + at / stream.rate for at in range(max(3, round(seconds * stream.rate)))] for stream in streams]
         runs: list[list[TrialRun]] = [[] for _ in streams]

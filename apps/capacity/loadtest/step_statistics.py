@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from uuid import UUID
@@ -29,6 +29,10 @@ class TrialRun:
     error_code: str = ""
     failed_to_settle: bool = False
     """The job itself succeeded, but counts as failed because its page had not settled."""
+    is_warm: bool = False
+    """Its context had served an earlier job."""
+    is_excluded: bool = False
+    """It is left out of the statistics. See `exclude_cold_starts_after_stops`."""
     timings_ms: Mapping[str, float] = field(default_factory=dict)
     traffic: Mapping[str, float] = field(default_factory=dict)
 
@@ -59,9 +63,24 @@ def compute_distribution(values_ms: Sequence[float]) -> Distribution:
 
 def select_observed(runs: Sequence[TrialRun], since: float, until: float) -> list[TrialRun]:
     """Return the runs that finished in the period without being stopped, in order of finishing."""
-    ended = (run for run in runs if run.has_run and not run.stop_reason and run.state != "cancelled")
+    counted = (run for run in runs if not run.stop_reason and not run.is_excluded)
+    ended = (run for run in counted if run.has_run and run.state != "cancelled")
     # Selecting by start time would favour short jobs.
     return sorted((run for run in ended if since < (run.finished or 0) <= until), key=lambda run: run.finished or 0)
+
+
+def exclude_cold_starts_after_stops(runs: Sequence[TrialRun], since: float, until: float) -> None:
+    """Exclude one cold job for each job that was stopped on purpose, since that discarded a warm context.
+
+    Nothing is excluded unless warm jobs were observed, and a cold job that failed always counts.
+    """
+    if not any(run.is_warm for run in select_observed(runs, since, until)):
+        return
+    stops = deque(sorted(run.started for run in runs if run.stop_reason and run.started and not run.succeeded))
+    for run in sorted((run for run in runs if run.has_run and not run.is_warm), key=lambda run: run.started or 0):
+        if stops and stops[0] < (run.started or 0):
+            stops.popleft()
+            run.is_excluded = run.succeeded
 
 
 def compute_busy_slots(runs: Sequence[TrialRun], since: float, until: float) -> float:
@@ -104,6 +123,7 @@ def build_step(
         jobs_per_s=round(slots * completed / sum(run.held_s for run in sample), 3) if completed else 0,
         failures=Counter(run.error_kind for run in failed),
         error_codes=Counter(run.error_code for run in failed),
+        warm_jobs=sum(run.is_warm for run in sample),
         unobserved_jobs=len(others),
         unobserved_failures=sum(not run.succeeded for run in others),
         phases_ms=_compute_phase_times(sample),

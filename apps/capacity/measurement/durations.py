@@ -15,6 +15,8 @@ class Durations:
     soak_rounds: int
     soak: ObservationPeriod
     stop_every: int
+    warm_comparison_s: float
+    """The time that comparing warm contexts may add, so that it takes none from the search."""
     left_out: tuple[str, ...] = ()
 
     def get_fixed_rate_s(self, job_s: float) -> float:
@@ -37,6 +39,7 @@ QUICK = Durations(
     soak_rounds=1,
     soak=ObservationPeriod(2, 2, min_cycles=0.5, max_cycles=0.5, warms_up=False),
     stop_every=3,
+    warm_comparison_s=60,
     left_out=(
         "The soak was one short round, so growth in residual memory and close time was not looked for.",
         "Steps lasted seconds, so p99 and rare failures rest on few jobs.",
@@ -52,6 +55,7 @@ FULL = Durations(
     soak_rounds=5,
     soak=ObservationPeriod(40, 40, min_cycles=3, max_cycles=3),
     stop_every=10,
+    warm_comparison_s=1200,
 )
 
 

@@ -94,6 +94,9 @@ class MeasurementProcedure:
         self, concurrency: int, per_group: int, job_s: float, period: ObservationPeriod, stop_every: int = 0
     ) -> Step:
         allowed = EffectiveLimit(concurrency, per_group, concurrency)
+        if self._trial.reuses_contexts and not stop_every:
+            # Start in new browsers, or the last step's idle contexts would count as memory at rest.
+            self._harness.set_trial_limits(self._release, {})
         step = self._generator.run_saturated(self._trial, allowed, job_s, period, self._evidence.objectives, stop_every)
         return require_no_policy_failures(step)
 

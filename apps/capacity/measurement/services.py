@@ -12,7 +12,7 @@ from django.db.models.functions import Now
 
 from apps.capacity import conditions
 from apps.capacity.evidence import Evidence, Recommendation
-from apps.capacity.measurement import durations, mixed_classes
+from apps.capacity.measurement import durations, mixed_classes, warm_comparison
 from apps.capacity.models import MEASUREMENT, OPEN_STATES, Measurement, MeasurementState
 from apps.core.db import advisory_locks
 from apps.core.db.name_lookup import get_by_name
@@ -39,6 +39,7 @@ class MeasurementRequest:
     region: Region | None = None
     release: Release | None = None
     together_with: Sequence[WorkloadClass] = ()
+    compare_warm: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,14 @@ class MeasurementProposal:
 
 
 def parse_measurement_request(
-    name: str, others: Sequence[str], *, quick: bool, host: str | None, region: str | None, release: str | None
+    name: str,
+    others: Sequence[str],
+    *,
+    quick: bool,
+    host: str | None,
+    region: str | None,
+    release: str | None,
+    compare_warm: bool = False,
 ) -> MeasurementRequest:
     """Build a request from the names that a user gave to the API or a command."""
     classes = WorkloadClass.objects.all()
@@ -64,6 +72,7 @@ def parse_measurement_request(
         region=None if region is None else get_by_name(Region.objects.all(), region, "region"),
         release=None if release is None else get_by_name(Release.objects.all(), release, "release"),
         together_with=[get_by_name(classes, other, "with") for other in others],
+        compare_warm=compare_warm,
     )
 
 
@@ -79,6 +88,10 @@ def propose(actor: User, request: MeasurementRequest) -> MeasurementProposal:
         require_can_measure(actor, workload_class)
     if request.host and request.region and request.host.region != request.region:
         raise Invalid(f"The host {request.host} is in the region {request.host.region}.", "region")
+    if request.compare_warm and len(classes) > 1:
+        raise Invalid("Warm contexts are compared for one class at a time.", "compare_warm")
+    if request.compare_warm and (obstacle := warm_comparison.find_obstacle(request.workload_class)):
+        raise Invalid(obstacle, "compare_warm")
     trial = trials.build_workload(request.workload_class, request.host.region if request.host else request.region)
     workloads = [trial, *(trials.build_workload(other, trial.region) for other in classes[1:])]
     release = request.release or Release.objects.active_for(request.workload_class, trial.region)
@@ -88,10 +101,18 @@ def propose(actor: User, request: MeasurementRequest) -> MeasurementProposal:
     for workload_class in classes if mix else ():
         get_current_recommendation(workload_class, host, release)
 
-    expected_s = (durations.QUICK if request.quick else durations.FULL).expected_s
+    lengths = durations.QUICK if request.quick else durations.FULL
+    expected_s = lengths.expected_s
     longest_s = durations.get_max_duration_s(quick=request.quick, timeout_s=trial.timeout_s)
+    if request.compare_warm:
+        expected_s += lengths.warm_comparison_s if request.quick else 2 * lengths.step.max_s
+        longest_s += lengths.warm_comparison_s
     lasting = f"about {_format_minutes(expected_s)}, and " if expected_s < longest_s else ""
     notices = build_notices([host], workloads, f"{lasting}{_format_minutes(longest_s)} at most")
+    if request.compare_warm:
+        notices.append(
+            "At the end, some trial jobs reuse browser contexts. The class's own jobs and policy do not change."
+        )
     return MeasurementProposal(host, release, mix, expected_s, notices)
 
 
@@ -187,6 +208,7 @@ def start(actor: User, request: MeasurementRequest, *, confirmed: bool) -> Measu
         reservation=reservations.reserve(actor, host, proposal.release, purpose, proposal.expected_s),
         requested_by=actor,
         quick=request.quick,
+        compare_warm=request.compare_warm,
         mix=proposal.mix,
         shape=host.shape,
         os_image=host.os_image,

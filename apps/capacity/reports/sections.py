@@ -211,7 +211,7 @@ def _build_lifecycle(lifecycle: Lifecycle) -> Iterator[Facts]:
     values = {
         "Launch of a browser": _format_seconds(lifecycle.launch_s),
         "First job, cold": _format_seconds(lifecycle.cold_job_s),
-        "A job, warm": _format_seconds(lifecycle.warm_job_s),
+        "A later job": _format_seconds(lifecycle.warm_job_s),
         "Idle period": _format_seconds(lifecycle.idle_s),
         "CPU when idle": format_percent(lifecycle.cpu_when_idle),
         "First job after it": _format_seconds(lifecycle.job_after_idle_s),
@@ -263,6 +263,7 @@ def _build_folded_tables(evidence: Evidence) -> Iterator[Table]:
             "Observed for": _format_seconds(step.seconds),
             "Busy slots": f"{step.busy:.1f}",
             "Completed": step.completed,
+            **({"In a warm context": step.warm_jobs} if any(load.warm_jobs for _, load in loads) else {}),
             "Spread": format_percent(step.spread),
             "Failures": _format_counts(step.failures),
             "Error codes": _format_counts(step.error_codes),

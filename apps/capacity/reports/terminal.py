@@ -6,6 +6,7 @@ from apps.capacity import conditions
 from apps.capacity.evidence import Evidence
 from apps.capacity.models import Measurement, MeasurementState
 from apps.capacity.reports import sections
+from apps.capacity.reports.warm_comparison import build_warm_comparison
 from apps.core.rendering.sections import Banner
 from apps.core.rendering.terminal import JsonDocument, TerminalOutput, fact, line, render_terminal, table
 
@@ -23,6 +24,7 @@ def render_measurement(measurement: Measurement) -> TerminalOutput:
         *sections.build_steps(measurement),
         *sections.build_details(measurement),
         *sections.build_findings(measurement),
+        *build_warm_comparison(measurement),
         *sections.build_outcome(measurement),
         *_suggest_next_command(measurement),
     ]

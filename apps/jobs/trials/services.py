@@ -1,7 +1,7 @@
 """Submitting trial jobs to one host: the bundled page that checks a new host, or a class's representative job."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
 from importlib import resources
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import Submission, Upload, parse_submission
 from apps.jobs.lifecycle import transitions
 from apps.jobs.models import Artifact, ArtifactPurpose, Job, Lease
-from apps.jobspec.attempt import JobLimits
+from apps.jobspec.attempt import JobLimits, ReuseLimits
 from apps.policies import profile_approvals
 from apps.policies.models import Profile, Region, Route, WorkloadClass
 
@@ -69,6 +69,12 @@ class TrialWorkload:
     identities: Sequence[Identity]
     """If the job names an identity: all of the class's that have its secrets, so that trials can run in parallel."""
     hosts: Sequence[Host]
+    trial_reuse: ReuseLimits | None = None
+    """Runs the jobs in warm contexts although the class's policy has no `reuse`. It applies only on a reserved host."""
+
+    @property
+    def reuses_contexts(self) -> bool:
+        return bool(self.trial_reuse or self.workload_class.isolation.reuse)
 
     @property
     def timeout_s(self) -> float:
@@ -143,6 +149,7 @@ def submit_to_host(
         Job(
             trial_host=host,
             reservation=reservation,
+            trial_reuse=asdict(workload.trial_reuse) if workload.trial_reuse and reservation else None,
             workload_class=workload.workload_class,
             region=workload.region,
             profile=workload.profile,

@@ -38,6 +38,9 @@ class Command(MeasurementCommand):
             metavar="CLASS",
             help="confirm it together with this class, once each has been measured alone; repeat it for more",
         )
+        parser.add_argument(
+            "--compare-warm", action="store_true", help="also show what warm contexts would gain; adds two steps"
+        )
         parser.add_argument("--yes", action="store_true", help="start without asking")
         parser.add_argument("--json", action="store_true", help="print the report as JSON")
         parser.add_argument("--html", type=Path, metavar="FILE", help="also save the report as one HTML file")
@@ -47,8 +50,8 @@ class Command(MeasurementCommand):
         # Path.is_dir() raises on a name that is too long.
         if html and (os.path.isdir(html) or not os.path.isdir(html.parent)):  # noqa: PTH112
             raise Invalid(f"Cannot write {html}: it is a folder, or its folder does not exist.", "html")
-        place = {name: options[name] for name in ("host", "region", "release")}
-        request = parse_measurement_request(options["name"], options["with"], quick=options["quick"], **place)
+        chosen = {name: options[name] for name in ("quick", "host", "region", "release", "compare_warm")}
+        request = parse_measurement_request(options["name"], options["with"], **chosen)
         if not hosts.live().exists():
             raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
         proposal = measurement_services.propose(actor, request)

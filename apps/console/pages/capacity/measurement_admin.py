@@ -13,9 +13,11 @@ from django.urls import URLPattern
 from apps.capacity import conditions
 from apps.capacity.limits import services as limit_services
 from apps.capacity.measurement import services as measurement_services
+from apps.capacity.measurement import warm_comparison
 from apps.capacity.models import LimitRequest, Measurement, MeasurementState
 from apps.capacity.reports.html_export import render_measurement_html
 from apps.capacity.reports.sections import build_details, build_findings, build_outcome, build_steps
+from apps.capacity.reports.warm_comparison import build_warm_comparison
 from apps.capacity.schemas import serialize_measurement
 from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, name_filter, state_filter
@@ -47,6 +49,12 @@ class MeasureForm(ConsoleForm):
         self._class = workload_class
         self.shown = ""
         """A digest of the notices on the page. A measurement starts only if the submitted digest matches."""
+        if not warm_comparison.find_obstacle(workload_class):
+            self.fields["compare_warm"] = forms.BooleanField(
+                label="Show what warm contexts would gain",
+                required=False,
+                help_text="Adds two steps, with fresh contexts and with warm ones. They do not affect the limit.",
+            )
         others = WorkloadClass.objects.exclude(pk=workload_class.pk).filter(representative__isnull=False)
         if others.exists():
             self.fields["together_with"] = forms.ModelMultipleChoiceField(
@@ -74,6 +82,7 @@ class MeasureForm(ConsoleForm):
             host=host or chosen.get("host"),
             release=chosen.get("release"),
             together_with=list(chosen.get("together_with", ())),
+            compare_warm=chosen.get("compare_warm", False),
         )
 
     def build_notice(self, proposal: measurement_services.MeasurementProposal) -> Banner:
@@ -144,6 +153,7 @@ class MeasurementAdmin(CapacityAdmin):
             facts["Recommends"] = cells.strong(self.recommends(measurement))
         yield Facts("Measurement", facts)
         yield from build_findings(measurement)
+        yield from build_warm_comparison(measurement)
         yield from build_steps(measurement)
         page = get_admin(LimitRequest)
         if citing := page.get_rows().filter(measurement=measurement).order_by("-id")[: page.list_per_page]:

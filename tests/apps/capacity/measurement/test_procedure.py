@@ -58,6 +58,7 @@ class Simulation:
 
 class FakeWorkload:
     workload_class = SimpleNamespace(pool="context")
+    reuses_contexts = False
     route = SimpleNamespace(max_jobs=None, max_starts_per_minute=None, proxy_address="")
 
     def __init__(self, identities):
