@@ -11,10 +11,12 @@ from typing import Any
 
 from benchmarks import approved_limit, backups, console, growth, large_jobs, memory, overload, resume, speed, web_limits
 from benchmarks.corpus import benchmark as corpus
+from benchmarks.features import benchmark as features
 from benchmarks.support import hardware
 
 _BENCHMARKS = {
     "speed": speed.run,
+    "features": features.run,
     "corpus": corpus.run,
     "overload": overload.run,
     "resume": resume.run,

@@ -1,0 +1,1 @@
+"""The `features` benchmark: each feature through each interface, against plain Playwright doing the same work."""
