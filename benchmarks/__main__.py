@@ -11,10 +11,12 @@ from typing import Any
 
 from benchmarks import approved_limit, backups, console, growth, large_jobs, memory, overload, resume, speed, web_limits
 from benchmarks.corpus import benchmark as corpus
+from benchmarks.features import benchmark as features
 from benchmarks.support import hardware
 
 _BENCHMARKS = {
     "speed": speed.run,
+    "features": features.run,
     "corpus": corpus.run,
     "overload": overload.run,
     "resume": resume.run,
@@ -81,7 +83,7 @@ def _cell(value: Any) -> str:
 def _print_table(title: str, rows: dict[str, Any]) -> None:
     print(f"\n{title}")
     for name, value in rows.items():
-        print(f"  {name:<36} {_cell(value)}", flush=True)
+        print(f"  {name:<44} {_cell(value)}", flush=True)
 
 
 def main() -> None:

@@ -7,9 +7,11 @@ from django.db.models import UniqueConstraint
 from apps.core.fields import EncryptedJSONField
 from apps.core.models import NamedModel
 from apps.core.states import Mode
-from apps.jobspec.attempt import JobLimits
+from apps.jobspec.attempt import JobLimits, ReuseLimits
 
 MAX_JOB_TIMEOUT_S = 3600
+WARM_POLICY = "warm"
+"""The name of the built-in isolation policy that reuses contexts."""
 
 
 class Boundary(models.TextChoices):
@@ -38,9 +40,14 @@ class IsolationPolicy(NamedModel):
     boundary = models.CharField(max_length=16, choices=Boundary, default=Boundary.CONTEXT)
     pool = models.CharField(max_length=63, blank=True, help_text="Left empty, the pool has the policy's name.")
     require_sandbox = models.BooleanField(default=False)
+    reuse = models.JSONField(null=True, blank=True, help_text="The limits of a warm context. Null if none is reused.")
 
     class Meta:
         verbose_name_plural = "isolation policies"
+
+    @property
+    def reuse_limits(self) -> ReuseLimits | None:
+        return None if self.reuse is None else ReuseLimits(**self.reuse)
 
     @property
     def shared_pool(self) -> str:
