@@ -35,6 +35,14 @@ def limit_on_host(api):
     return limit["per_host"], limit["basis"]
 
 
+def test_a_measurement_compares_warm_contexts_on_request(api):
+    add_class("shop", isolation="warm", representative={"url": PAGE})
+    refused = api.call("POST", "measurements?confirm=true", {"class": "shop", "compare_warm": True})
+    assert problem(refused) == (400, "invalid", "compare_warm")
+    started = api.call("POST", "measurements?confirm=true", {"class": "default", "compare_warm": True}).json()
+    assert (started["compare_warm"], started["warm_comparison"]) == (True, None)
+
+
 def test_a_measurement_starts_once_it_is_confirmed_and_cancelling_returns_its_host(api):
     unconfirmed = api.call("POST", "measurements", {"class": "default", "quick": True})
     assert problem(unconfirmed)[:2] == (409, "confirmation_required")

@@ -38,6 +38,8 @@ class NewMeasurement(Model):
     """By default, the class's active one."""
     with_: Annotated[list[Name], Field(max_length=100)] = Field([], alias="with")
     """Classes to confirm it together with, once each has been measured alone."""
+    compare_warm: bool = False
+    """It also measures what warm contexts would gain, in two further steps that support no limit."""
 
 
 class MeasurementFilters(ClassRegionReleaseFilters):
@@ -60,8 +62,7 @@ class MeasurementViewSet(ReportViewSet, report=schemas.Report, serialize=schemas
         """Start a measurement. Its host takes no other work until it ends."""
         confirmed = parse_confirm(request)
         body = parse_body(NewMeasurement, request)
-        scope = {"host": body.host, "region": body.region, "release": body.release}
-        options = parse_measurement_request(body.class_, body.with_, quick=body.quick, **scope)
+        options = parse_measurement_request(body.class_, body.with_, **body.model_dump(exclude={"class_", "with_"}))
         if not confirmed:
             return problems.confirmation_response(measurement_services.propose(get_user(request), options).notices)
         measurement = measurement_services.start(get_user(request), options, confirmed=True)
