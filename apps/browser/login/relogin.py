@@ -95,18 +95,23 @@ class LoginExecutor:
             raise login_required("The session lapsed while the job ran, so what it captured may be the login page.")
 
     async def _passes_check(self) -> bool:
-        if self._login.check_url and self._window.tab.page.is_closed:  # the class's function closed it
+        if not self._login.check_url:
+            return True
+        if self._window.tab.page.is_closed:  # the class's function closed it
             self._window = await self._playwright.get_window(await self._playwright.context.new_page())
         self._job.tabs.monitor.is_logging_in = True
         try:
-            return await checks.passes_check_url(self._window, self._login)
+            async with self._job.tabs.script_execution.enabled(self._window.tab):
+                return await checks.passes_check_url(self._window, self._login)
         finally:
             self._job.tabs.monitor.is_logging_in = False
 
     async def _log_in(self) -> None:
         login_flow = LoginFlow(self._login, self._job, self._playwright, self._window, self._before_submit)
         self._login_flow, self._active = login_flow, login_flow.executor
-        await login_flow.run()
+        # A login that failed because one job has `javascript: false` would lock the identity for every job.
+        async with self._job.tabs.script_execution.enabled(self._window.tab):
+            await login_flow.run()
         self._login_flow, self._has_submitted = None, login_flow.has_submitted
         # That the form has gone proves little. Without another sign, the job's own page must confirm the login.
         self._outcome.logged_in = self._has_submitted and bool(self._login.logged_in or self._login.check_url)

@@ -7,6 +7,7 @@ from apps.browser.page.http_auth.authenticator import Authenticator
 from apps.browser.page.interception import Interceptor
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.page_monitor import PageMonitor
+from apps.browser.page.script_execution import ScriptExecution
 from apps.browser.page.tab import Tab
 from apps.jobspec.attempt import AttemptSpec
 
@@ -20,6 +21,7 @@ class Tabs:
         self.page_monitor = PageMonitor(context, spec, monitor)
         self.interceptor = Interceptor(context)
         self.authenticator = Authenticator(self.interceptor)
+        self.script_execution = ScriptExecution(context)
         self._spec = spec
         self._by_page_id: dict[str, Tab] = {}
         self.first = self._add(context.pages[0])
@@ -33,6 +35,8 @@ class Tabs:
         await self.authenticator.start(self._spec)
         if media := self._spec.work.media:
             await self.context.set_media_type(media)
+        if not self._spec.work.javascript:
+            self.script_execution.disable()
 
     async def open(self) -> Tab:
         page = await self.context.new_page()
