@@ -54,12 +54,17 @@ TimeZone = Annotated[SingleLine, Field(max_length=64), AfterValidator(_validate_
 UserAgent = Annotated[SingleLine, Field(max_length=500), AfterValidator(_validate_user_agent)]
 Pixels = Annotated[int, Field(ge=1, le=16_384)]
 
+_DESKTOP_VIEWPORT = {"viewport.width": DeviceProfile.width, "viewport.height": DeviceProfile.height}
+_PHONE_VIEWPORT = {"viewport.width": 390, "viewport.height": 844}
+
 
 class ProfileViewport(FieldGroup):
     """The size of the window in CSS pixels."""
 
-    width: Pixels = DeviceProfile.width
-    height: Pixels = DeviceProfile.height
+    width: Pixels | None = None
+    """By default 1280, or 390 with `mobile`."""
+    height: Pixels | None = None
+    """By default 720, or 844 with `mobile`."""
 
 
 class Geolocation(FieldGroup):
@@ -85,7 +90,7 @@ class ProfileEntry(PolicyEntry):
     """A touch screen in place of a mouse."""
     color_scheme: Literal["light", "dark", "no-preference"] = "light"
     user_agent: UserAgent = DeviceProfile.user_agent
-    """Empty for the browser's own."""
+    """Empty for the browser's own, or with `mobile` for that of Chrome on an Android phone."""
     geolocation: Geolocation = Geolocation()
     approved: Annotated[list[approvals.ApprovedEntry], Field(max_length=10_000)] = []
     """Approvals to add. Those that it leaves out stay, but an empty list revokes all."""
@@ -111,7 +116,16 @@ class ProfileKind(EntryKind[Profile]):
         return super().to_entry(row) | ({"approved": list(map(approvals.to_entry, in_force))} if in_force else {})
 
     def get_default_values(self, edit: PolicyEdit, entry: PolicyEntry) -> FlatValues:
-        return {path: value for path, value in super().get_default_values(edit, entry).items() if path != "approved"}
+        defaults = super().get_default_values(edit, entry) | _DESKTOP_VIEWPORT
+        return {path: value for path, value in defaults.items() if path != "approved"}
+
+    def normalize(self, change: EntryChange) -> None:
+        """Fill in the default viewport. A profile that had the default keeps having it when `mobile` changes."""
+        old, new = (_PHONE_VIEWPORT if at["mobile"] else _DESKTOP_VIEWPORT for at in (change.before, change.after))
+        had_default = all(change.before[path] == pixels for path, pixels in old.items())
+        for path, pixels in new.items():
+            if change.after[path] is None or (had_default and path not in change.provided):
+                change.after[path] = pixels
 
     def validate(self, edit: PolicyEdit, change: EntryChange) -> None:
         if (change.after["geolocation.latitude"] is None) != (change.after["geolocation.longitude"] is None):

@@ -64,7 +64,8 @@ class ProfileAdmin(EntryAdmin):
         return profile.timezone
 
     def viewport(self, profile: Profile) -> str:
-        return f"{profile.width} by {profile.height}"
+        flags = [name for name in ("mobile", "touch") if getattr(profile, name)]
+        return ", ".join([f"{profile.width} by {profile.height}", *flags])
 
     def approved_for(self, profile: ProfileRow) -> str:
         return cells.wrapped(cells.links(dict.fromkeys(approval.workload_class for approval in profile.in_force)))
