@@ -30,16 +30,14 @@ _IS_FIXED = """element => {
   while (element.offsetParent) element = element.offsetParent;
   return window === top && getComputedStyle(element).position === "fixed";
 }"""
-_IS_IN_VIEW = """element => matchMedia("(scripting: none)").matches || new Promise(done => {
+_IS_IN_VIEW = """element => new Promise(done => {
   const observer = new IntersectionObserver(([seen]) => (observer.disconnect(), done(seen.intersectionRatio > 0)));
   observer.observe(element);
 })"""
 # By the third animation frame, the first has been painted.
-_PAINTED = """async () => {
-  if (!matchMedia("(scripting: none)").matches) for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);
-}"""
+_PAINTED = "async () => { for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame); }"
 # How much the element's ancestors clip off each side. An IntersectionObserver knows which of them clip it.
-_CLIPPED_EDGES = """element => matchMedia("(scripting: none)").matches ? [0, 0, 0, 0] : new Promise(done => {
+_CLIPPED_EDGES = """element => new Promise(done => {
   const observer = new IntersectionObserver(([{boundingClientRect: all, intersectionRect: seen}]) => {
     observer.disconnect();
     done([seen.left - all.left, seen.top - all.top, all.right - seen.right, all.bottom - seen.bottom]);

@@ -5,7 +5,6 @@ import base64
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from apps.browser.capture import iframes, stitch
@@ -19,12 +18,12 @@ from apps.browser.chromium import memory_watchdog
 from apps.browser.failures import BrowserError, job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
-from apps.browser.page.geometry import Box, Element, Tiles, get_layout
+from apps.browser.page.geometry import Box, Element, Tiles, get_layout, get_visual_offset
 from apps.browser.page.tab import Tab
+from apps.jobspec import image_formats
 from apps.jobspec.outputs import ScreenshotOptions
 
-MAX_JPEG_SIDE = 65_500
-JPEG_QUALITY = 80
+DEFAULT_QUALITY = 80
 
 # Past its texture size or its memory for tiles, Chromium leaves parts blank or repeats them, and reports no error.
 _MAX_TILE_SIDE = 16_000
@@ -51,13 +50,15 @@ class _Viewport(NamedTuple):
     width: int
     height: int
     scale: float
+    is_mobile: bool
+    """Its screen shows a zoomed part of the layout viewport, and not that viewport pixel for pixel."""
 
 
 class Screenshotter:
     def __init__(self, tab: Tab, builder: OutcomeBuilder, adjuster: PageAdjuster) -> None:
         metrics = tab.page.metrics
         self._tab = tab
-        self._device = _Viewport(metrics["width"], metrics["height"], metrics["deviceScaleFactor"])
+        self._device = _Viewport(metrics["width"], metrics["height"], metrics["deviceScaleFactor"], metrics["mobile"])
         self._limits = builder.limits
         self._builder = builder
         self._adjuster = adjuster
@@ -132,7 +133,10 @@ class Screenshotter:
         return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, _get_encoding(options), in_view)
 
     def _build_iframe_capturer(self, animations: str) -> iframes.IframeCapturer:
-        shoot = partial(self._capture_masked, ScreenshotOptions(), None)
+        async def shoot() -> bytes:
+            viewport = (await get_layout(self._tab))[1] if self._device.is_mobile else None
+            return await self._capture_masked(ScreenshotOptions(), viewport)
+
         return iframes.IframeCapturer(self._tab, animations, self._device.scale, shoot)
 
     def _position_tiles(self, tiles: Tiles, box: Box) -> Tiles:
@@ -144,11 +148,11 @@ class Screenshotter:
         subject = f"The screenshot would be {width} by {height} pixels"
         if width * height > (limit := self._limits.screenshot_megapixels) * 1_000_000:
             raise limit_exceeded("screenshot_megapixels", limit, subject)
-        if options.format == "jpeg" and max(width, height) > MAX_JPEG_SIDE:
-            raise job_failed("too_large_for_jpeg", f"{subject}, and JPEG's limit is {MAX_JPEG_SIDE} a side. Use PNG.")
+        if error := image_formats.get_size_error(options.format, width, height):
+            raise job_failed("too_large_for_webp" if options.format == "webp" else "too_large_for_jpeg", error)
 
     def _scaled(self, length: float) -> int:
-        return max(1, math.floor(length * self._device.scale + 0.5))
+        return image_formats.to_device_pixels(length, self._device.scale)
 
     async def _prepare_box(
         self, waiter: RenderWaiter, options: ScreenshotOptions, element: Element | None
@@ -204,7 +208,8 @@ class Screenshotter:
         if not (bounds := await element.get_bounds()):
             raise job_failed("capture_failed", "The element was no longer visible.")
         page, viewport = await get_layout(self._tab)
-        box = Box.enclosing(bounds.x + viewport.x, bounds.y + viewport.y, bounds.width, bounds.height)
+        right, down = await get_visual_offset(self._tab.session) if self._device.is_mobile else (0, 0)
+        box = Box.enclosing(bounds.x + right + viewport.x, bounds.y + down + viewport.y, bounds.width, bounds.height)
         await warn_about_embedded_pdfs(self._tab, box)
         return _clip_to_page(self._tab, box, page, "The element")
 
@@ -214,15 +219,16 @@ class Screenshotter:
 
     async def _capture_in_tiles(self, options: ScreenshotOptions, box: Box | None) -> bytes:
         device, encoding = self._device, _get_encoding(options)
-        if box is None and device.scale == 1 and device.width * device.height <= _MAX_TILE_PIXELS:
-            return await _capture(self._tab, encoding)
+        is_one_tile = device.width * device.height * device.scale**2 <= _MAX_TILE_PIXELS
+        if box is None and is_one_tile and (device.scale == 1 or device.is_mobile):
+            return await _capture_encoded(self._tab, {}, options)
         _, viewport = await get_layout(self._tab)
         box = box or viewport._replace(width=device.width, height=device.height)
         beyond = {"captureBeyondViewport": box != box.intersect(viewport)}
         rows = self._split_into_tiles(box)
         with memory_watchdog.large_capture():
             if rows == [[box]]:
-                return await _capture(self._tab, encoding | beyond | box.as_clip())
+                return await _capture_encoded(self._tab, beyond | box.as_clip(), options)
             images = [[await _capture(self._tab, beyond | tile.as_clip()) for tile in row] for row in rows]
         return await asyncio.to_thread(stitch.stitch_grid, images, encoding, options.omit_background)
 
@@ -245,9 +251,9 @@ async def _transparent_background(tab: Tab) -> AsyncIterator[None]:
 
 
 def _get_encoding(options: ScreenshotOptions) -> dict[str, Any]:
-    if options.format == "jpeg":
-        return {"format": "jpeg", "quality": JPEG_QUALITY if options.quality is None else options.quality}
-    return {"format": "png"}
+    if options.format == "png":
+        return {"format": "png"}
+    return {"format": options.format, "quality": DEFAULT_QUALITY if options.quality is None else options.quality}
 
 
 def _clip_to_page(tab: Tab, box: Box, page: Box, subject: str) -> Box:
@@ -260,11 +266,19 @@ def _clip_to_page(tab: Tab, box: Box, page: Box, subject: str) -> Box:
     return visible
 
 
+async def _capture_encoded(tab: Tab, area: dict[str, Any], options: ScreenshotOptions) -> bytes:
+    encoding = _get_encoding(options)
+    if options.format != "webp":
+        return await _capture(tab, area | encoding)
+    # Chromium encodes on the thread that serves all its jobs, and WebP takes seconds for a tall page.
+    return await asyncio.to_thread(stitch.stitch_grid, [[await _capture(tab, area)]], encoding, options.omit_background)
+
+
 async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
     """Call Page.captureScreenshot, with retries: a few calls in a thousand find no frame to copy."""
     for tries_left in reversed(range(_CAPTURE_TRIES)):
         try:
-            response = await tab.session.send("Page.captureScreenshot", {"optimizeForSpeed": True, **parameters})
+            response = await _send_capture_command(tab, {"optimizeForSpeed": True, **parameters})
         except BrowserError as error:
             if "Unable to capture" not in error.message or not tries_left:
                 raise
@@ -272,3 +286,12 @@ async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
             if response["data"]:
                 return base64.b64decode(response["data"])
     raise job_failed("capture_failed", "The browser gave an empty image.")
+
+
+async def _send_capture_command(tab: Tab, parameters: dict[str, Any]) -> dict[str, Any]:
+    """Capturing beyond the viewport changes the page's preferences as it begins and ends, and so turns touch off."""
+    response = tab.session.send("Page.captureScreenshot", parameters)
+    if parameters.get("captureBeyondViewport"):
+        tab.context.touch.reapply()  # the page gets this before it is painted
+        response.add_done_callback(lambda _: tab.context.touch.reapply())
+    return await response

@@ -10,6 +10,7 @@ from apps.browser.cdp.download import Download
 from apps.browser.cdp.events import EventEmitter
 from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import NESTED_TYPES, Target, build_auto_attach_params
+from apps.browser.cdp.touch import TouchEmulation
 from apps.browser.failures import BrowserError
 from apps.jobspec.attempt import DeviceProfile
 
@@ -40,6 +41,7 @@ class BrowserContext(EventEmitter):
         self.device = device
         self.is_headless_shell = is_headless_shell
         self.default_media = emulation.build_media(device)
+        self.touch = TouchEmulation(device.touch)
         self.targets: dict[str, Target] = {}
         self.pages: list[Page] = []
         self.requests = network.RequestTracker(self)
@@ -122,6 +124,7 @@ class BrowserContext(EventEmitter):
             for method, params in setup(target):
                 session.post(method, params, None if self._refusals is None else partial(self._check_response, method))
         if target.page and target.has_documents:
+            self.touch.add_session(session)
             target.page.read_frame_tree(session)
         if target.page and target.type == "page":
             self.pages.append(target.page)

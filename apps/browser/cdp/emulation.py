@@ -77,8 +77,6 @@ def iter_commands(device: DeviceProfile, target: Target) -> Iterator[Command]:
         return
     yield "Page.setFontFamilies", {"fontFamilies": dict(zip(_GENERIC_FAMILIES, _FONT_FAMILIES, strict=True))}
     yield "Emulation.setEmulatedMedia", target.page.media
-    if device.touch:
-        yield "Emulation.setTouchEmulationEnabled", {"enabled": True}
     if target.type == "page":
         yield "Emulation.setFocusEmulationEnabled", {"enabled": True}
         yield "Emulation.setDeviceMetricsOverride", target.page.metrics

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
+from apps.browser.cdp.connection import CdpSession
 from apps.browser.cdp.javascript import RemoteObject
 from apps.browser.failures import BrowserError
 from apps.browser.page.tab import Tab
@@ -80,7 +81,17 @@ async def get_bounds(element: RemoteObject) -> Bounds | None:
     except BrowserError:
         return None
     xs, ys = quad[::2], quad[1::2]
-    return Bounds(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
+    right, down = await get_visual_offset(element.session)
+    return Bounds(min(xs) + right, min(ys) + down, max(xs) - min(xs), max(ys) - min(ys))
+
+
+async def get_visual_offset(session: CdpSession) -> tuple[float, float]:
+    """Return where the screen is within the layout viewport. CDP and Playwright measure elements from the screen.
+
+    It is (0, 0) except on a mobile profile, in a page that is wider than the screen or zoomed in.
+    """
+    screen = (await session.send("Page.getLayoutMetrics"))["cssVisualViewport"]
+    return screen["offsetX"], screen["offsetY"]
 
 
 async def get_layout(tab: Tab) -> tuple[Box, Box]:

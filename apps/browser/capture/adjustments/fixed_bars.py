@@ -3,9 +3,11 @@
 from collections.abc import Awaitable, Callable
 
 from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides
+from apps.browser.capture.screen_query import SCREEN_QUERY
 from apps.browser.page.scripts import ELEMENTS
 
 # A bar is a fixed element, or an opaque part of a larger one, that lies along the top or the bottom of the viewport.
+# The script that includes these defines `view`, which has the viewport's size.
 _HELPERS = r"""
   const html = document.documentElement, page = document.scrollingElement ?? html;
   const childrenOf = element => {
@@ -25,8 +27,8 @@ _HELPERS = r"""
     return childrenOf(element).flatMap(child => child.nodeType === 1 ? findOpaque(child, opacity) : []);
   };
   const getEdge = ({top, bottom, left, right}) => {
-    const height = page.clientHeight;
-    if (bottom <= Math.max(top, 0) || top >= height || right <= 0 || left >= page.clientWidth) return null;
+    const height = view.clientHeight;
+    if (bottom <= Math.max(top, 0) || top >= height || right <= 0 || left >= view.clientWidth) return null;
     if (top < height * 0.25 && bottom <= height * 0.5) return "top";
     return top >= height * 0.4 && bottom > height * 0.8 ? "bottom" : null;
   };
@@ -62,7 +64,7 @@ _HELPERS = r"""
   const overlaps = (bar, line, shift) => Math.min(bar.right, line.right) - Math.max(bar.left, line.left) > 2
     && Math.min(bar.bottom + shift, line.bottom) - Math.max(bar.top + shift, line.top) > 2;
   const getRoom = bars => Math.ceil(Math.max(0, ...bars.flatMap(({edge, boxes}) =>
-    boxes.map(box => edge === "top" ? box.bottom : page.clientHeight - box.top))));
+    boxes.map(box => edge === "top" ? box.bottom : view.clientHeight - box.top))));
   const releaseStickyFooters = () => {
     const isInScroller = node => node && node !== document.body && node !== html
       && (/auto|scroll|hidden/.test(getComputedStyle(node).overflowY) || isInScroller(node.parentElement));
@@ -90,22 +92,24 @@ _FIND_COVERING_PANELS = """
     // Hit testing finds neither text that is clipped, nor the page behind a modal dialog.
     const isInert = panel.closest(":modal") || parent.closest("[inert]")
       || getComputedStyle(document.body ?? html).pointerEvents === "none";
-    return Boolean(isInert) && panel.contains(stack[0]) && (box.width < page.clientWidth || box.height < innerHeight);
+    return Boolean(isInert) && panel.contains(stack[0]) && (box.width < view.clientWidth || box.height < innerHeight);
   };
   const findCoveringPanels = (panels, lines) => panels.flatMap(({element}) => findSolid(element))
     .map(element => ({element, boxes: [element.getBoundingClientRect()]}))
     .filter(({element, boxes: [box]}) => lines.some(line => covers(element, box, line)));
-  const isAtBottom = ({boxes: [{top, bottom}]}) => bottom > page.clientHeight * 0.8
-    && top - (page.clientHeight - bottom) > page.clientHeight * 0.1;
+  const isAtBottom = ({boxes: [{top, bottom}]}) => bottom > view.clientHeight * 0.8
+    && top - (view.clientHeight - bottom) > view.clientHeight * 0.1;
 """
 _ARRANGE_FULL_PAGE = f"""() => {{
   {ELEMENTS}{OVERRIDES}{_HELPERS}{_FIND_COVERING_PANELS}
+  // On a mobile profile, a page that is wider than the screen has its fixed elements in a larger viewport.
+  const view = {{clientWidth: innerWidth, clientHeight: innerHeight}};
   releaseStickyFooters();
   // A page that grows during the capture is captured again, and then has another end.
   const undo = overrides.undoFullPage ??= [];
   undo.splice(0).forEach(step => step());
   document.getAnimations().filter(back => back.transitionProperty === "translate").forEach(back => back.finish());
-  const {{bars, panels, lines}} = survey(), height = page.scrollHeight, toEnd = height - page.clientHeight - scrollY;
+  const {{bars, panels, lines}} = survey(), height = page.scrollHeight, toEnd = height - view.clientHeight - scrollY;
   const [headers, footers] = ["top", "bottom"].map(edge => bars.filter(bar => bar.edge === edge));
   const covering = findCoveringPanels(panels, lines);
   footers.push(...covering.filter(isAtBottom));
@@ -120,7 +124,7 @@ _ARRANGE_FULL_PAGE = f"""() => {{
     const margin = parseFloat(getComputedStyle(html).marginTop) + above;
     undo.push(override(html, {{"margin-top": `${{margin}}px`, "overflow-anchor": "none"}}));
   }}
-  const end = page.scrollHeight + below, shift = end - page.clientHeight - scrollY;
+  const end = page.scrollHeight + below, shift = end - view.clientHeight - scrollY;
   const spacer = {{content: '""', position: "absolute", top: `${{end - 1}}px`, width: "1px", height: "1px"}};
   if (below) undo.push(override(html, spacer, "::after"));
   for (const {{element}} of shift > 0 ? footers : []) {{
@@ -133,6 +137,7 @@ _ARRANGE_FULL_PAGE = f"""() => {{
 # element is at its place on the first sheet, and the text of each sheet follows that of the one before.
 _WATCH_PRINTING = f"""() => {{
   {ELEMENTS}{OVERRIDES}{_HELPERS}
+  const view = page;
   releaseStickyFooters();
   const isSolidAndInFront = ({{element, boxes: [box]}}) =>
     (element.localName === "iframe" || alpha(getComputedStyle(element).backgroundColor) > 0.9)
@@ -157,7 +162,7 @@ _WATCH_PRINTING = f"""() => {{
     const firstLine = lines.reduce((first, {{box}}) => box.top < 0 ? first : Math.min(first, box.top), Infinity);
     return {{outside, covering, isUnderDialog, top, bottom, height, hasRoomOnFirstSheet: firstLine >= top}};
   }};
-  const query = matchMedia(`(width: ${{innerWidth}}px) and (height: ${{innerHeight}}px)`);
+  const query = {SCREEN_QUERY};
   let printed, hasMadeRoom = false, hasMoved = false;
   query.onchange = ({{matches}}) => {{ if (!matches) printed = measure(); }};
   overrides.undo.push(() => query.onchange = null);

@@ -60,6 +60,7 @@ _ADVICE_BY_CODES = {
     "step_failed wait_failed expectation_failed": "Compare the selector with the page as it was when the job failed.",
     "script_error result_invalid": "Correct the step's script. Its value must be JSON.",
     "too_large_for_jpeg": "Ask for a PNG, or for a part of the page.",
+    "too_large_for_webp": "Ask for a PNG or a JPEG, or for a part of the page.",
     "resource_failed console_error content_clipped page_truncated": "Mend the page, or take this code out of fail_on.",
     "not_settled": f"{_NOT_SETTLED_ADVICE} To accept the page as it is, take this code out of fail_on.",
     "selector_outdated": "Record the journey again, or take this code out of fail_on.",
