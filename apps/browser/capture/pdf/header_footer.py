@@ -122,42 +122,53 @@ async def load_fonts(tab: Tab, templates: Iterable[str]) -> None:
         tab.monitor.warn("resource_failed", "A header or footer has a font that the browser could not load.")
 
 
-async def build_print_arguments(
-    tab: Tab, options: PdfOptions, margins: dict[str, float], width: float, redacted: dict[str, str]
-) -> dict[str, Any]:
-    """Return the print arguments for the header and footer, and add room for them to `margins` where it is unset."""
-    if not (options.header_template or options.footer_template):
-        return {}
-    css: dict[str, float] = {}
-    for side, length in (await tab.call(_CSS_MARGINS)).items():
-        with contextlib.suppress(ValueError):
-            css[side] = to_inches(length or "")
-    sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
-    # Chromium fills a template that is left empty with the date and title.
-    arguments: dict[str, Any] = {"displayHeaderFooter": True, "headerTemplate": "<p>", "footerTemplate": "<p>"}
-    templates = (
-        ("top", "headerTemplate", options.header_template),
-        ("bottom", "footerTemplate", options.footer_template),
-    )
-    for side, name, template in templates:
-        if template:
-            arguments[name] = _TEMPLATE.format(html=template, **sides)
-            if redacted or side not in margins or "data:" in template:
-                arguments[name], height = await _lay_out_template(tab, arguments[name], width, redacted)
-                margins.setdefault(side, max(height + _TEMPLATE_INSET_INCHES, css.get(side, 0)))
-    return arguments
+class HeaderAndFooter:
+    """Builds the print arguments for a PDF's templates. It lays each out once, however often the page is printed."""
 
+    def __init__(self, tab: Tab, redacted: dict[str, str]) -> None:
+        """`redacted` has the texts to use in place of the page's own `url` or `title`."""
+        self._tab = tab
+        self._redacted = redacted
+        self._layouts: dict[tuple[str, float], tuple[str, float]] = {}
 
-async def _lay_out_template(tab: Tab, template: str, width: float, texts: dict[str, str]) -> tuple[str, float]:
-    """Fill `texts` into a template, and measure its height on a blank page that lacks the document's styles."""
-    tab.page_monitor.own_pages += 1
-    page = await tab.context.new_page()
-    try:
-        await page.main_frame.call(_WRITE, f'<!doctype html><body style="margin:0;width:{width}in">{template}')
-        laid_out = await page.main_frame.call(_FILL, texts)
-        if laid_out["broken"]:
-            tab.monitor.warn("resource_failed", "A header or footer has an image that the browser cannot read.")
-        return laid_out["html"], to_inches(max(16, laid_out["height"]))
-    finally:
-        await page.close()
-        tab.page_monitor.own_pages -= 1
+    async def build_print_arguments(
+        self, options: PdfOptions, margins: dict[str, float], width: float
+    ) -> dict[str, Any]:
+        """Return the print arguments, and add room for the templates to `margins` where it is unset."""
+        if not (options.header_template or options.footer_template):
+            return {}
+        css: dict[str, float] = {}
+        for side, length in (await self._tab.call(_CSS_MARGINS)).items():
+            with contextlib.suppress(ValueError):
+                css[side] = to_inches(length or "")
+        sides = {side: (css | margins).get(side) or _TEMPLATE_INSET_INCHES for side in ("left", "right")}
+        # Chromium fills a template that is left empty with the date and title.
+        arguments: dict[str, Any] = {"displayHeaderFooter": True, "headerTemplate": "<p>", "footerTemplate": "<p>"}
+        templates = (
+            ("top", "headerTemplate", options.header_template),
+            ("bottom", "footerTemplate", options.footer_template),
+        )
+        for side, name, template in templates:
+            if template:
+                arguments[name] = _TEMPLATE.format(html=template, **sides)
+                if self._redacted or side not in margins or "data:" in template:
+                    if (key := (arguments[name], width)) not in self._layouts:
+                        self._layouts[key] = await self._lay_out(*key)
+                    arguments[name], height = self._layouts[key]
+                    margins.setdefault(side, max(height + _TEMPLATE_INSET_INCHES, css.get(side, 0)))
+        return arguments
+
+    async def _lay_out(self, template: str, width: float) -> tuple[str, float]:
+        """Fill the redacted texts into a template, and measure its height on a page without the document's styles."""
+        tab = self._tab
+        tab.page_monitor.own_pages += 1
+        page = await tab.context.new_page()
+        try:
+            await page.main_frame.call(_WRITE, f'<!doctype html><body style="margin:0;width:{width}in">{template}')
+            laid_out = await page.main_frame.call(_FILL, self._redacted)
+            if laid_out["broken"]:
+                tab.monitor.warn("resource_failed", "A header or footer has an image that the browser cannot read.")
+            return laid_out["html"], to_inches(max(16, laid_out["height"]))
+        finally:
+            await page.close()
+            tab.page_monitor.own_pages -= 1

@@ -10,6 +10,7 @@ from apps.browser.capture.adjustments import fixed_bars
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
 from apps.browser.capture.pdf import header_footer, iframe_pictures, metadata, print_layout, webgl
+from apps.browser.capture.pdf.header_footer import HeaderAndFooter
 from apps.browser.capture.pdf.single_page import SinglePagePrinter
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
@@ -40,8 +41,8 @@ async def print_page(
     tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: OutcomeBuilder, adjuster: PageAdjuster
 ) -> bytes:
     media = spec.work.media
-    templates = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
-    filled = {name: header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in templates.items()}
+    given = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
+    filled = {name: header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in given.items()}
     if tab.until == "settled":  # as on a screen first: some charts draw nothing if they start in the print style
         await tab.settling.wait()
     # Set before printing, so that fonts and images that only the print style uses are waited for.
@@ -59,11 +60,12 @@ async def print_page(
     async with mask_secrets(tab, builder, links=True):
         document = await metadata.read_document_info(tab, options)
         redacted = _redact_url_and_title(document, builder)
-        data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), redacted)
+        templates = HeaderAndFooter(tab, redacted)
+        data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), templates)
 
     async def print_masked(options: PdfOptions, page_height: float | None = None) -> bytes:
         async with mask_secrets(tab, builder, links=True):
-            return await _print(tab, options, paper, redacted, page_height)
+            return await _print(tab, options, paper, templates, page_height)
 
     single_page = SinglePagePrinter(adjuster.overrides, print_masked)
 
@@ -97,7 +99,7 @@ def _redact_url_and_title(document: metadata.DocumentInfo, builder: OutcomeBuild
 
 
 async def _print_to_fit(
-    tab: Tab, options: PdfOptions, redacted: dict[str, str]
+    tab: Tab, options: PdfOptions, templates: HeaderAndFooter
 ) -> tuple[bytes, PdfOptions, Paper | None]:
     """Print, and print again if the paper must be rotated, more elements expanded or the content scaled down.
 
@@ -106,18 +108,18 @@ async def _print_to_fit(
     paper = options.paper
     if options.scale not in (None, 1):
         await print_layout.prepare_to_scale(tab)
-    data = await _print(tab, options, paper, redacted)
+    data = await _print(tab, options, paper, templates)
     if paper is None and (rotated := orient_paper(_read_paper_size(data), options.landscape)) != _read_paper_size(data):
-        data = await _print(tab, options, paper := rotated, redacted)
+        data = await _print(tab, options, paper := rotated, templates)
     if (printed := await print_layout.measure(tab, open_more=True)).opened:
-        data = await _print(tab, options, paper, redacted)
+        data = await _print(tab, options, paper, templates)
         printed = await print_layout.measure(tab)
     if _were_margins_dropped(printed, _read_paper_size(data), options):
         raise job_failed("capture_failed", "`margin` leaves no room on the paper that the page's CSS chooses.")
     may_shrink = printed.too_wide and options.scale is None and not printed.intended
     if may_shrink and (scale := 0.98 * printed.width / printed.needed) >= MIN_FIT_SCALE:
         await print_layout.prepare_to_scale(tab)
-        smaller = await _print(tab, shrunk := options.model_copy(update={"scale": scale}), paper, redacted)
+        smaller = await _print(tab, shrunk := options.model_copy(update={"scale": scale}), paper, templates)
         # Content that is positioned relative to the edge does not fit at any scale.
         if not (fitted := await print_layout.measure(tab)).too_wide:
             data, printed, options = smaller, fitted, shrunk
@@ -147,12 +149,12 @@ def _read_paper_size(pdf: bytes) -> Paper:
 
 
 async def _print(
-    tab: Tab, options: PdfOptions, paper: Paper | None, redacted: dict[str, str], page_height: float | None = None
+    tab: Tab, options: PdfOptions, paper: Paper | None, templates: HeaderAndFooter, page_height: float | None = None
 ) -> bytes:
     """Print once. With `page_height` the page has that height, while media queries still see the paper."""
     width, height = paper or orient_paper(PAPER_INCHES["A4"], options.landscape)
     margins = options.margins
-    arguments = await header_footer.build_print_arguments(tab, options, margins, width, redacted)
+    arguments = await templates.build_print_arguments(options, margins, width)
     # The page's CSS overrides Chromium's print options, so apply ours as CSS too.
     rules = [f"margin-{side}:{length}in !important" for side, length in margins.items()]
     rules += [f"size:{width}in {page_height or height}in !important"] if paper else []
