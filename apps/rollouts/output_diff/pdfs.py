@@ -1,21 +1,23 @@
-"""Compare PDFs by their pages, text, fonts, images and amount of drawing. Metadata is ignored."""
+"""Compare PDFs by their pages, text, fonts, images, amount of drawing, tags, outline and metadata."""
 
 import io
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from pypdf import PageObject, PdfReader
+from pypdf.generic import DecodedStreamObject, NameObject
 
-from apps.rollouts.output_diff.text import compare_words, count_words
+from apps.rollouts.output_diff.pdf_structure import PdfStructure, compare_structures, read_structure
+from apps.rollouts.output_diff.text import compare_words, list_words
 from apps.rollouts.output_diff.variation import AspectResult, compare_by_count, compare_numbers, find_outliers
 
 _MAX_PAGES = 20
 _MAX_DRAWING_BYTES = 400_000
 _MAX_OPERATORS = 40_000
 _MAX_OBJECTS = 2000
+_SPILL_POINTS = 36
 
 
 class _OperatorLimitError(BaseException):
@@ -27,41 +29,56 @@ class PdfSummary:
     pages: int
     width: float
     height: float
-    words: Counter[str] = field(default_factory=Counter)
+    structure: PdfStructure
+    words: list[str] = field(default_factory=list)
     fonts: set[str] = field(default_factory=set)
     images: int = 0
     image_pixels: int = 0
     drawing: int = 0
     """Bytes of drawing instructions."""
     operators: int = 0
-    is_partial: bool = False
+    is_cut: bool = False
+    """Its words end at a limit on drawing instructions, which another release may reach at another word."""
 
 
 def read_pdf(data: bytes) -> PdfSummary | None:
     try:
-        pages = PdfReader(io.BytesIO(data)).pages
-        pdf = PdfSummary(len(pages), float(pages[0].mediabox.width), float(pages[0].mediabox.height))
+        pages = (reader := PdfReader(io.BytesIO(data))).pages
+        paper = pages[0].mediabox
+        pdf = PdfSummary(len(pages), float(paper.width), float(paper.height), read_structure(reader))
         seen: set[int] = set()
         for page in pages[:_MAX_PAGES]:
             _read_resources(pdf, page, seen)
             contents = page.get_contents()
-            pdf.drawing += 0 if contents is None else len(contents.get_data())
-            if pdf.drawing <= _MAX_DRAWING_BYTES:
-                _read_words(pdf, page)
-        pdf.is_partial = pdf.pages > _MAX_PAGES or pdf.drawing > _MAX_DRAWING_BYTES or pdf.operators > _MAX_OPERATORS
+            instructions = b"" if contents is None else contents.get_data()
+            if (room := _MAX_DRAWING_BYTES - pdf.drawing) > 0 and instructions:
+                _read_words(pdf, page, instructions, room)
+            pdf.drawing += len(instructions)
+        pdf.is_cut = pdf.drawing > _MAX_DRAWING_BYTES or pdf.operators > _MAX_OPERATORS
     except Exception:  # a site's damaged file can make pypdf raise anything
         return None
     return pdf
 
 
-def _read_words(pdf: PdfSummary, page: PageObject) -> None:
+def _read_words(pdf: PdfSummary, page: PageObject, instructions: bytes, max_bytes: int) -> None:
+    """Read a page's words up to the limits. A `single_page` may be over them by itself, and its start still counts."""
+
     def count_operator(*_: Any) -> None:
         pdf.operators += 1
         if pdf.operators > _MAX_OPERATORS:
             raise _OperatorLimitError
 
-    with suppress(_OperatorLimitError):
-        pdf.words += count_words(page.extract_text(visitor_operand_before=count_operator))
+    if len(instructions) > max_bytes:  # pypdf parses all of a page's instructions before it visits the first
+        page[NameObject("/Contents")] = start = DecodedStreamObject()
+        start.set_data(b"".join(instructions[:max_bytes].rpartition(b"\nET\n")[:2]))
+    texts: list[str] = []
+    try:
+        text = page.extract_text(
+            visitor_operand_before=count_operator, visitor_text=lambda text, *_: texts.append(text)
+        )
+    except _OperatorLimitError:
+        text = "".join(texts)
+    pdf.words += list_words(text)
 
 
 def _take_unseen_objects(resources: Any, kind: str, seen: set[int]) -> list[Any]:
@@ -92,10 +109,18 @@ def compare_pdfs(baseline: Sequence[PdfSummary], candidate: Sequence[PdfSummary]
     def both(attribute: str) -> tuple[list[Any], list[Any]]:
         return [getattr(pdf, attribute) for pdf in baseline], [getattr(pdf, attribute) for pdf in candidate]
 
-    note = " (only the start of a long PDF is read)" if any(pdf.is_partial for pdf in (*baseline, *candidate)) else ""
+    pdfs = (*baseline, *candidate)
+    is_partial = any(pdf.is_cut or pdf.pages > _MAX_PAGES for pdf in pdfs)
+    note = " (only the start of a long PDF is read)" if is_partial else ""
+    # The last word may itself be cut.
+    length = min((len(pdf.words) - 1 for pdf in pdfs if pdf.is_cut and pdf.words), default=None)
+    old_words, new_words = ([Counter(pdf.words[:length]) for pdf in side] for side in (baseline, candidate))
     # Text of varying length may spill onto another page in only the candidate's runs.
-    spill = len({pdf.words.total() for pdf in baseline}) > 1
-    resized = map(max, find_outliers(*both("width"), 2), find_outliers(*both("height"), 2))
+    spill = len({len(pdf.words) for pdf in baseline}) > 1
+    # The height of a single page follows its text, and adds up every small change in the height of a line.
+    is_single = all(pdf.pages == 1 for pdf in baseline)
+    slack = 2 + is_single * (0.01 * baseline[0].height + spill * _SPILL_POINTS)
+    resized = map(max, find_outliers(*both("width"), 2), find_outliers(*both("height"), slack))
     fonts = set.intersection(*(pdf.fonts for pdf in baseline))
     # An image that fails to load is replaced by an icon, so the number of images alone would not show it.
     before, after = both("image_pixels")
@@ -106,8 +131,9 @@ def compare_pdfs(baseline: Sequence[PdfSummary], candidate: Sequence[PdfSummary]
     return [
         compare_numbers("pages", "Pages", *both("pages"), spill),
         compare_by_count("dimensions", list(resized), "The paper has another size"),
-        compare_words(*both("words"), note),
+        compare_words(old_words, new_words, note),
         compare_by_count("fonts", [not fonts <= pdf.fonts for pdf in candidate], "A font is lost"),
         compare_by_count("images", list(images), "An image is lost, added or replaced"),
         compare_by_count("drawing", lost_drawing, "Most of the drawing is lost"),
+        *compare_structures(*both("structure"), spill),
     ]

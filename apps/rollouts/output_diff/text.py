@@ -13,8 +13,12 @@ _DIGIT = re.compile(r"\d")
 _COMMON_WORDS = 4
 
 
+def list_words(text: str) -> list[str]:
+    return _WORD.findall(text[:MAX_TEXT_LENGTH])
+
+
 def count_words(text: str) -> Counter[str]:
-    return Counter(_WORD.findall(text[:MAX_TEXT_LENGTH]))
+    return Counter(list_words(text))
 
 
 def find_missing_words(baseline: Sequence[Counter[str]], run: Counter[str]) -> set[str]:

@@ -6,6 +6,7 @@ from importlib.resources import files
 import pytest
 
 from apps.rollouts.output_diff.compare import compare_samples
+from apps.rollouts.output_diff.pdfs import read_pdf
 from apps.rollouts.output_diff.samples import OutputFile, OutputSample
 from tests.apps.browser.support import BLUE, build_spec, evaluate, image_reply, output, result, run_spec
 from tests.support.servers.sites import Reply, Site
@@ -70,3 +71,15 @@ async def test_noise_is_allowed_for_and_faults_are_caught(render, kind, faults):
     assert differing(baseline, candidate) == set()
     for fault, aspect in faults:
         assert aspect in differing(baseline, candidate[:2] + await render(kind, [9, 11], **fault)), fault
+
+
+async def test_the_text_and_the_tags_of_a_long_single_page_are_compared(job):
+    async def print_ledger(word, **options):
+        page = f"<h1>Ledger</h1><p>{word}<p style=font-size:6px>" + " ".join(f"AV{n}To" for n in range(12_000))
+        data = output(await job(page, output={"type": "pdf", "single_page": True, "outline": True, **options}))
+        return [OutputSample({"output": OutputFile("application/pdf", data)}, {})] * 2
+
+    baseline = await print_ledger("Paid")
+    assert read_pdf(baseline[0].files["output"].data).is_cut
+    assert differing(baseline, await print_ledger("Paid")) == set()
+    assert differing(baseline, await print_ledger("Owed", outline=False)) == {"text", "tags", "language", "outline"}
