@@ -66,6 +66,11 @@ class Redactor:
     def _partial_redactors(self) -> list["_PartialRedactor"]:
         return [_PartialRedactor(value) for value in self._values if len(value) > MIN_PARTIAL_LENGTH]
 
+    def without_whitespace(self) -> "Redactor":
+        """Return a redactor of the long secrets, for a text from which all white space has been removed."""
+        values = ("".join(value.split()) for value in self._values)
+        return Redactor(value for value in values if len(value) >= MIN_SUBSTRING_LENGTH)
+
     def find_spans(self, text: str) -> list[tuple[int, int]]:
         return [match.span() for match in self._pattern.finditer(text)] if self._pattern else []
 

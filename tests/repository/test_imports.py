@@ -18,7 +18,7 @@ for step in sys.argv[1:]:
         django.setup() if name == "setup" else importlib.import_module(name)
     print(*sys.modules)
 """
-ONLY_FOR_JOBS = {"playwright", "PIL", "pypdf", "boto3", "httpx"}
+ONLY_FOR_JOBS = {"playwright", "PIL", "pypdf", "boto3", "httpx", "html_to_markdown"}
 ONLY_FOR_WEB = {"rest_framework.views", "drf_spectacular.views", "apps.console.pages", "uvicorn"}
 
 

@@ -72,6 +72,8 @@ def _build_view(output_type: str, summary: str, *content_types: str) -> type[Cap
     return extend_schema_view(post=schema)(type(output_type.title(), (CaptureView,), {"output_type": output_type}))
 
 
-ScreenshotView = _build_view("screenshot", "Take a screenshot", "image/png", "image/jpeg")
+ScreenshotView = _build_view("screenshot", "Take a screenshot", "image/png", "image/jpeg", "image/webp")
 PdfView = _build_view("pdf", "Print a PDF", "application/pdf")
-ContentView = _build_view("content", "Get the HTML as the browser has it", "text/html")
+ContentView = _build_view(
+    "content", "Get the page as HTML, plain text or Markdown", "text/html", "text/plain", "text/markdown"
+)

@@ -9,6 +9,7 @@ from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.javascript import RemoteObject
 from apps.browser.failures import BrowserError, best_effort
 from apps.browser.outcome_builder import OutcomeBuilder
+from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 from apps.jobspec.redaction import Redactor
 
@@ -16,6 +17,14 @@ _FRAME_S = 2
 _TYPED = 'Symbol.for("loadline.typed")'
 MARK_FIELD = f"(field, isSecret) => {{ (field.control ?? field)[{_TYPED}] = isSecret; }}"
 """Records whether a field holds a secret. Its text may not match, since a page may reformat a card number."""
+TYPED_ATTRIBUTE = "data-loadline-typed"
+# The record is a property in the page's own world, which an isolated world cannot see.
+_FLAG_TYPED = f"""isFlagged => {{
+  {ELEMENTS}
+  for (const field of elements())
+    if (field[{_TYPED}] && field.type !== "password" && (field.value ?? field.textContent) || !isFlagged)
+      field.toggleAttribute("{TYPED_ATTRIBUTE}", isFlagged);
+}}"""
 _READ = f"""links => {{
   const runs = [[]], attributes = [], fields = [], roots = [document];
   const note = (element, name, text) => text && attributes.push({{element, name, text}});
@@ -123,6 +132,14 @@ async def mask_secrets(tab: Tab, builder: OutcomeBuilder, links: bool = False) -
         yield
     if is_visible:
         builder.warn_redacted("a PDF" if links else "a screenshot")
+
+
+@contextlib.asynccontextmanager
+async def flag_typed_fields(tab: Tab, frame: Frame) -> AsyncIterator[None]:
+    """Give `TYPED_ATTRIBUTE` to the frame's fields that show a secret which a step has typed."""
+    async with tab.restore_afterwards(lambda: frame.evaluate(_FLAG_TYPED, False)):
+        await frame.evaluate(_FLAG_TYPED, True)
+        yield
 
 
 async def _mask_frame(frame: Frame, redact: Redactor, links: bool, handles: list[RemoteObject]) -> bool:

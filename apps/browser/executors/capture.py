@@ -5,7 +5,7 @@ from functools import partial
 
 from apps.browser import failures
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
-from apps.browser.capture.content.html import read_html
+from apps.browser.capture.content.reader import ARTIFACTS, read_content
 from apps.browser.capture.pdf.printing import print_page
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
@@ -18,7 +18,7 @@ from apps.browser.page.geometry import Element
 from apps.browser.page.tab import Tab
 from apps.browser.settling.waiter import CaptureOptions
 from apps.core.failures import ErrorKind, Failure
-from apps.jobspec.outputs import Animations, Output, Pdf, PdfOptions, Screenshot, ScreenshotOptions
+from apps.jobspec.outputs import Animations, Content, Output, Pdf, PdfOptions, Screenshot, ScreenshotOptions
 from apps.jobspec.steps import Condition
 
 _DIAGNOSIS_S = 4
@@ -93,7 +93,7 @@ class CaptureExecutor:
         elif isinstance(output, Pdf):
             await self._pdf(output, "page", is_output=True)
         else:
-            await self._content()
+            await self._content(output)
 
     async def _screenshot(
         self, options: ScreenshotOptions, element: Element | None, name: str, is_output: bool = False
@@ -113,12 +113,11 @@ class CaptureExecutor:
         data = await adjuster.run(partial(print_page, self.tab, options, self._spec, self._builder, adjuster))
         self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
-    async def _content(self) -> None:
+    async def _content(self, options: Content) -> None:
         self._awaited = "the page"
         await self._wait_for_content(is_output=True)
-        html = await self._build_adjuster().run(partial(read_html, self.tab, self._builder))
-        data = self._builder.redact_and_warn(html, "the content").encode()
-        self._builder.add_capture("page.html", "text/html; charset=utf-8", data, is_output=True)
+        data = await read_content(self.tab, options, self._builder, self._build_adjuster())
+        self._builder.add_capture(*ARTIFACTS[options.format], data, is_output=True)
 
     async def _wait_for_content(self, is_output: bool = False) -> None:
         self._begin_capture("disabled", is_output)

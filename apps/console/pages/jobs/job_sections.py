@@ -21,7 +21,7 @@ from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import Artifact, ArtifactPurpose, Attempt, Job, JobInput, JobState
 from apps.jobs.queue.wait_reasons import WaitingFor
 
-PREVIEW_IMAGE_TYPES = ("image/png", "image/jpeg")
+PREVIEW_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp")
 MAX_PREVIEW_BYTES = 20_000
 _MAX_TEXT_PREVIEWS = 6
 """Each preview costs a read from storage."""

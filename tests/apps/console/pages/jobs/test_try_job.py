@@ -10,6 +10,7 @@ import pytest
 
 from apps.jobs.models import Job
 from apps.jobs.scheduling import claims
+from apps.jobspec.outcome import Capture
 from tests.apps.console.support import PNG, field_errors, form_values, page_text
 from tests.support.factories.records import PAGE, add_group, finish
 
@@ -43,6 +44,15 @@ def test_the_form_as_it_comes_runs_a_job_and_follows_it(console, host):
     assert "Succeeded" in page_text(again)
     assert "A preview of page.png" in again.text
     assert "<textarea" not in again.text
+
+
+def test_webp_is_previewed_as_a_picture_and_markdown_as_text(console, host):
+    group, page = add_group(host), tried(console, {})
+    markdown = Capture("content.md", "text/markdown; charset=utf-8", "# Größe <b>".encode())
+    finish(claims.claim_job(group), captures=[Capture("page.webp", "image/webp", b"RIFF"), markdown])
+    shown = console.get(page.wsgi_request.path).text
+    assert "A preview of page.webp" in shown
+    assert "# Größe &lt;b&gt;" in shown
 
 
 def test_the_curl_line_sends_the_same_job_whatever_was_typed(console):
