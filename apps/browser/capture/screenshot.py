@@ -1,21 +1,21 @@
 """Takes screenshots of the viewport, the whole page, an element or a rectangle."""
 
 import asyncio
-import base64
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from apps.browser.capture import iframes, stitch
 from apps.browser.capture.adjustments import fixed_bars, overlays
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
 from apps.browser.capture.render_wait import RenderWaiter
+from apps.browser.capture.screenshot_command import capture, capture_encoded, get_encoding
 from apps.browser.capture.scroll_through import load_whole_page
 from apps.browser.capture.secret_masking import mask_secrets
 from apps.browser.chromium import memory_watchdog
-from apps.browser.failures import BrowserError, job_failed, limit_exceeded
+from apps.browser.failures import job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
 from apps.browser.page.geometry import Box, Element, Tiles, get_layout, get_visual_offset
@@ -23,12 +23,9 @@ from apps.browser.page.tab import Tab
 from apps.jobspec import image_formats
 from apps.jobspec.outputs import ScreenshotOptions
 
-DEFAULT_QUALITY = 80
-
 # Past its texture size or its memory for tiles, Chromium leaves parts blank or repeats them, and reports no error.
 _MAX_TILE_SIDE = 16_000
 _MAX_TILE_PIXELS = 24_000_000
-_CAPTURE_TRIES = 4
 _RESIZE_TRIES = 3
 # Unlike its bounds, this is not changed by an endless animation of its transform.
 _LAYOUT_SIZE = "element => [element.offsetWidth ?? element.clientWidth, element.offsetHeight ?? element.clientHeight]"
@@ -130,7 +127,7 @@ class Screenshotter:
         tiles = self._position_tiles(tiles, box)
         # The part in the viewport was painted, and includes the fixed elements in front of the iframe.
         in_view = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
-        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, _get_encoding(options), in_view)
+        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, get_encoding(options), in_view)
 
     def _build_iframe_capturer(self, animations: str) -> iframes.IframeCapturer:
         async def shoot() -> bytes:
@@ -163,7 +160,8 @@ class Screenshotter:
         if not (options.full_page or options.clip):
             await self._prepare_viewport(waiter, None)
             return None
-        tallest = self._limits.screenshot_megapixels * 1_000_000 // (self._device.width * self._device.scale**2)
+        width = (await get_layout(self._tab))[1].width if self._device.is_mobile else self._device.width
+        tallest = self._limits.screenshot_megapixels * 1_000_000 // (width * self._device.scale**2)
         clip = Box.enclosing(**options.clip.model_dump()) if options.clip else None
         if clip and clip == clip.intersect((await get_layout(self._tab))[1]):
             await self._prepare_viewport(waiter, clip)
@@ -218,18 +216,18 @@ class Screenshotter:
             return await self._capture_in_tiles(options, box)
 
     async def _capture_in_tiles(self, options: ScreenshotOptions, box: Box | None) -> bytes:
-        device, encoding = self._device, _get_encoding(options)
+        device, encoding = self._device, get_encoding(options)
         is_one_tile = device.width * device.height * device.scale**2 <= _MAX_TILE_PIXELS
         if box is None and is_one_tile and (device.scale == 1 or device.is_mobile):
-            return await _capture_encoded(self._tab, {}, options)
+            return await capture_encoded(self._tab, {}, options)
         _, viewport = await get_layout(self._tab)
         box = box or viewport._replace(width=device.width, height=device.height)
         beyond = {"captureBeyondViewport": box != box.intersect(viewport)}
         rows = self._split_into_tiles(box)
         with memory_watchdog.large_capture():
             if rows == [[box]]:
-                return await _capture_encoded(self._tab, beyond | box.as_clip(), options)
-            images = [[await _capture(self._tab, beyond | tile.as_clip()) for tile in row] for row in rows]
+                return await capture_encoded(self._tab, beyond | box.as_clip(), options)
+            images = [[await capture(self._tab, beyond | tile.as_clip()) for tile in row] for row in rows]
         return await asyncio.to_thread(stitch.stitch_grid, images, encoding, options.omit_background)
 
     def _split_into_tiles(self, box: Box) -> list[list[Box]]:
@@ -250,12 +248,6 @@ async def _transparent_background(tab: Tab) -> AsyncIterator[None]:
         tab.session.post("Emulation.setDefaultBackgroundColorOverride")
 
 
-def _get_encoding(options: ScreenshotOptions) -> dict[str, Any]:
-    if options.format == "png":
-        return {"format": "png"}
-    return {"format": options.format, "quality": DEFAULT_QUALITY if options.quality is None else options.quality}
-
-
 def _clip_to_page(tab: Tab, box: Box, page: Box, subject: str) -> Box:
     visible = box.intersect(page)
     size = f"the page, which is {page.width} by {page.height} pixels"
@@ -264,34 +256,3 @@ def _clip_to_page(tab: Tab, box: Box, page: Box, subject: str) -> Box:
     if visible != box:
         tab.monitor.warn("content_clipped", f"{subject} reaches beyond {size}.")
     return visible
-
-
-async def _capture_encoded(tab: Tab, area: dict[str, Any], options: ScreenshotOptions) -> bytes:
-    encoding = _get_encoding(options)
-    if options.format != "webp":
-        return await _capture(tab, area | encoding)
-    # Chromium encodes on the thread that serves all its jobs, and WebP takes seconds for a tall page.
-    return await asyncio.to_thread(stitch.stitch_grid, [[await _capture(tab, area)]], encoding, options.omit_background)
-
-
-async def _capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
-    """Call Page.captureScreenshot, with retries: a few calls in a thousand find no frame to copy."""
-    for tries_left in reversed(range(_CAPTURE_TRIES)):
-        try:
-            response = await _send_capture_command(tab, {"optimizeForSpeed": True, **parameters})
-        except BrowserError as error:
-            if "Unable to capture" not in error.message or not tries_left:
-                raise
-        else:
-            if response["data"]:
-                return base64.b64decode(response["data"])
-    raise job_failed("capture_failed", "The browser gave an empty image.")
-
-
-async def _send_capture_command(tab: Tab, parameters: dict[str, Any]) -> dict[str, Any]:
-    """Capturing beyond the viewport changes the page's preferences as it begins and ends, and so turns touch off."""
-    response = tab.session.send("Page.captureScreenshot", parameters)
-    if parameters.get("captureBeyondViewport"):
-        tab.context.touch.reapply()  # the page gets this before it is painted
-        response.add_done_callback(lambda _: tab.context.touch.reapply())
-    return await response

@@ -18,8 +18,8 @@ from apps.browser.cdp.target import Target
 from apps.browser.page.tab import Tab
 
 _SET_DISABLED = "Emulation.setScriptExecutionDisabled"
-# A Content Security Policy blocks scripts until the setting has been applied again, and stays in force after its element
-# is removed. A frame's parser may have read the content of `<noscript>` as text, so that is parsed again.
+# A Content Security Policy blocks scripts until the setting has been applied again, and stays in force once its
+# element is removed. A frame's parser may have read `<noscript>` as text, so its content is parsed again.
 _PREPARE_DOCUMENT = """{
   const create = name => document.createElementNS("http://www.w3.org/1999/xhtml", name);
   const html = create("html"), meta = html.appendChild(create("head")).appendChild(create("meta"));

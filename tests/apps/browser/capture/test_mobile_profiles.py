@@ -18,7 +18,8 @@ META = '<!doctype html><meta name=viewport content="width=device-width, initial-
 REPORT = """<body><script>addEventListener("load", () => requestAnimationFrame(async () => {
   const queries = ["hover: none", "any-hover: none", "pointer: coarse", "any-pointer: fine", "orientation: portrait"];
   const seen = [
-    document.documentElement.clientWidth, screen.width, screen.height, screen.orientation.type, screen.orientation.angle,
+    document.documentElement.clientWidth, screen.width, screen.height, screen.orientation.type,
+    screen.orientation.angle,
     navigator.maxTouchPoints, "ontouchstart" in window, window === top && typeof orientation, navigator.userAgent,
     navigator.userAgentData.mobile, navigator.userAgentData.platform,
     ...queries.map(query => `${query} ${matchMedia(`(${query})`).matches}`),

@@ -7,7 +7,20 @@ from PIL import Image
 
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.login import Login
-from tests.apps.browser.support import BLUE, GREEN, RED, WHITE, click, coloured, evaluate, output, pdf, picture, result
+from tests.apps.browser.support import (
+    BLUE,
+    GREEN,
+    RED,
+    WHITE,
+    cause,
+    click,
+    coloured,
+    evaluate,
+    output,
+    pdf,
+    picture,
+    result,
+)
 from tests.support.servers.sites import Reply
 
 EVENTS = ("load", "scroll", "beforeprint", "pagehide", "resize", "click", "pointerdown")
@@ -75,7 +88,7 @@ async def test_no_script_runs_in_frames_or_after_a_refresh_without_playwright(ru
 
 
 async def test_captures_show_noscript_and_leave_out_hidden_elements_and_secrets(run, site):
-    page = telltale("page", "<p id=ad>Advertisement</p><p>The key is hunter2hunter2</p>")
+    page = telltale("page", "<p id=ad>Advertisement</p><noscript><p>The key is hunter2hunter2</p></noscript>")
     options = {"hide": ["#ad"], "secrets": {"key": "hunter2hunter2"}}
     html = output(await run(page, output="content", **options)).decode()
     printed = pdf(await run(page, output="pdf", **options)).pages[0].extract_text()
@@ -148,6 +161,11 @@ async def test_a_link_s_download_has_the_job_s_headers(run, site):
     outcome = await run("<a href=/report.csv download>Save</a>", steps=steps, headers={"X-Team": "audit"})
     assert [capture.data for capture in outcome.captures] == [b"a,b"]
     assert [visit.headers["X-Team"] for visit in site.visits_to("/report.csv")] == ["audit"]
+
+
+async def test_a_link_s_download_fails_with_its_http_status(run):
+    outcome = await run("<a href=/missing.csv download>Save</a>", steps=[{"do": "download", "selector": "a"}])
+    assert (cause(outcome), outcome.failure.status) == (("application", "http_error"), 404)
 
 
 async def test_a_saved_session_keeps_its_storage(run):

@@ -5,7 +5,7 @@ import io
 import pytest
 from PIL import Image
 
-from apps.browser.capture import screenshot
+from apps.browser.capture import screenshot_command
 from apps.browser.execution import job_context
 from apps.browser.settling import page_activity
 from apps.egress.route_rules import RouteRules
@@ -193,7 +193,7 @@ async def test_the_size_is_read_once_the_page_has_settled(job, options):
 @pytest.mark.parametrize("options", [{"full_page": True}, {"selector": "#a"}])
 @pytest.mark.parametrize("times, height, warnings", [(1, 1100, 0), (9, 1200, 1)])
 async def test_what_grows_while_it_is_captured_is_captured_again(job, monkeypatch, options, times, height, warnings):
-    capture, growths = screenshot._capture, iter(range(times))
+    capture, growths = screenshot_command.capture, iter(range(times))
 
     async def capture_and_grow(tab, parameters):
         data = await capture(tab, parameters)
@@ -201,7 +201,7 @@ async def test_what_grows_while_it_is_captured_is_captured_again(job, monkeypatc
             await tab.call("() => a.style.height = `${a.offsetHeight + 100}px`")
         return data
 
-    monkeypatch.setattr(screenshot, "_capture", capture_and_grow)
+    monkeypatch.setattr(screenshot_command, "capture", capture_and_grow)
     outcome = await job(app("a.style.height = '1000px'"), output={"type": "screenshot", **options})
     assert (picture(outcome).height, len(warned(outcome, "not_settled"))) == (height, warnings)
 
