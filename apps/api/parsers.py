@@ -16,7 +16,8 @@ from rest_framework.request import Request
 
 from apps.core.errors import Invalid
 from apps.jobs.admission.inline_html import parse_jobs, split_html
-from apps.jobs.admission.parsing import Upload, parse_json
+from apps.jobs.admission.job_json import parse_json
+from apps.jobs.admission.parsing import Upload
 from apps.jobspec.validation import validate_model
 
 Body = TypeVar("Body", bound=BaseModel)

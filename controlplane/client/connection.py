@@ -32,12 +32,15 @@ class Connection:
         self._on_retry = on_retry
         self._closed = threading.Event()
         self._secret()  # refuse a missing or malformed token at once
+        is_https = self.url.startswith("https:")
         self._http = httpx.Client(
             headers=headers,
             timeout=httpx.Timeout(60, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
             # A proxy from the environment only tunnels HTTPS, but could read the token in plain HTTP.
-            trust_env=self.url.startswith("https:"),
+            trust_env=is_https,
+            # Plain HTTP needs no certificate authorities, which take longer to load than a request takes.
+            verify=is_https or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         )
 
     def close(self) -> None:

@@ -1,18 +1,23 @@
 """Migrate the database to this version of Loadline, or check that it is already at this version."""
 
 import contextlib
+import importlib.util
+import pkgutil
 import sys
 from collections.abc import Iterator
 
+from django.apps import apps
 from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
 
 from apps.configuration.backups import unfinished_restore
-from apps.configuration.bootstrap import bootstrap
 from apps.core.db import connections, pooler_check
 from apps.core.errors import Conflict, DatabaseNotSetUp
 from apps.core.models import Installation
+from apps.policies import admin_password
 
 _ADVISORY_LOCK_ID = int.from_bytes(b"loadline")
 
@@ -26,7 +31,12 @@ def prepare() -> None:
                 print("Preparing the database.", file=sys.stderr)
             with connections.no_query_timeout():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-        bootstrap()
+        if Installation.objects.exists():
+            admin_password.set_from_environment()
+        else:
+            from apps.configuration.bootstrap import bootstrap  # noqa: PLC0415 (it imports most of the apps)
+
+            bootstrap()
 
 
 def require_current() -> None:
@@ -55,12 +65,21 @@ def _require_no_unfinished_restore() -> None:
 
 def has_pending_migrations() -> bool:
     """Return true if migrations are pending. Raise Conflict if the database is from a newer version."""
+    if MigrationRecorder(connection).applied_migrations().keys() == set(_list_migration_files()):
+        return False  # the usual case, which needs no migration to be imported
     executor = MigrationExecutor(connection)
     loader = executor.loader
     replaced = {old for migration in loader.replacements.values() for old in migration.replaces}
     if unknown := sorted(loader.applied_migrations.keys() - loader.disk_migrations.keys() - replaced):
         raise Conflict(f"The database is from a newer Loadline (it has {'.'.join(unknown[0])}). Upgrade this one.")
     return bool(executor.migration_plan(loader.graph.leaf_nodes()))
+
+
+def _list_migration_files() -> Iterator[tuple[str, str]]:
+    for app in apps.get_app_configs():
+        package, _ = MigrationLoader.migrations_module(app.label)
+        if package and (spec := importlib.util.find_spec(package)):
+            yield from ((app.label, module.name) for module in pkgutil.iter_modules(spec.submodule_search_locations))
 
 
 @contextlib.contextmanager

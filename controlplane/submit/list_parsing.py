@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from apps.core.errors import ErrorDetail, Invalid, Refusal
 from apps.egress.url_parsing import parse_url
-from apps.jobs.admission.parsing import parse_json, wrap_recorder_export
+from apps.jobs.admission.job_json import parse_json, wrap_recorder_export
 
 _MAX_ERRORS = 10
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")

@@ -16,7 +16,7 @@ from apps.fleet import hosts
 from controlplane.client import Client
 from controlplane.client.connection import OnRetry
 from controlplane.config.data_folder import DataFolder
-from controlplane.web import server as web_server
+from controlplane.web import address as web_address
 
 _RENEW_S = tokens.TEMPORARY_LIFETIME.total_seconds() / 4
 
@@ -54,7 +54,10 @@ def open_client(actor: str, patience_s: float, on_retry: OnRetry) -> Iterator[Cl
     if not hosts.live().exists():
         raise Unavailable("No host is ready. Start `loadline up`, with the same LOADLINE_DATA.")
     with contextlib.ExitStack() as stack:
-        web = web_server.find_running(DataFolder.current()) or stack.enter_context(web_server.run_in_process())
+        if not (web := web_address.find_running(DataFolder.current())):
+            from controlplane.web import server  # noqa: PLC0415 (it imports uvicorn and the API)
+
+            web = stack.enter_context(server.run_in_process())
         token = stack.enter_context(contextlib.closing(TemporaryToken(user)))
         db.connection.close()  # it would not survive a restart of the database
         client = Client(web.url, token.secret, patience_s=patience_s, headers={"Host": web.name}, on_retry=on_retry)

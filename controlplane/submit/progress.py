@@ -7,9 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
 from apps.core.rendering.formats import escape_unprintable
 from controlplane.client import LoadlineError
 
@@ -40,6 +37,10 @@ class RetryReporter:
 
 def show_progress(rows: Iterator[dict[str, Any]], done: int, total: int) -> None:
     """Consume the results, showing a progress bar on a terminal and otherwise a line for each job."""
+    # Imported here, since a single job has no progress bar.
+    from rich.console import Console  # noqa: PLC0415
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn  # noqa: PLC0415
+
     is_terminal = sys.stderr.isatty()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from apps.core.errors import TooLarge
 from apps.core.units import MB
-from apps.jobs.admission.parsing import DEFAULT_CLASS
+from apps.jobs.admission.job_json import DEFAULT_CLASS
 from apps.jobspec.attempt import JobLimits
 from controlplane.client import Artifact, Client, Job, LoadlineError
 from controlplane.submit import results

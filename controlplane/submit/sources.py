@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from apps.core.errors import Invalid, Refusal, TooLarge
-from apps.jobs.admission.parsing import parse_json, with_output
+from apps.jobs.admission.job_json import parse_json, with_output
 from controlplane.submit import list_parsing
 from controlplane.submit.list_parsing import ListedJob
 

@@ -1,31 +1,23 @@
-"""The uvicorn server, and how a command on the same data folder finds a running web or starts its own."""
+"""The uvicorn server, and how a command runs its own if no web is running."""
 
 import asyncio
 import contextlib
-import json
-import os
 import socket
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import uvicorn
-from django.conf import settings
 from django.db import connection
 
 from apps.core.errors import Unavailable
-from apps.core.system import files
-from apps.core.system.processes import ProcessRef
 from apps.jobs.waiters import job_waiters
-from controlplane.config.data_folder import DataFolder
-from controlplane.config.listen_address import ListenAddress
 from controlplane.web import thread_pools
+from controlplane.web.address import WebAddress
 from controlplane.web.protocol import HttpProtocol
 
 _GRACE_S = 5
 _REFUSE_AFTER_S = 3
 """When a stopping server sends 503 to requests that wait for a thread. After the grace, uvicorn would send 500."""
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Server(uvicorn.Server):
@@ -49,40 +41,6 @@ class Server(uvicorn.Server):
         job_waiters.close()
         asyncio.get_running_loop().call_later(_REFUSE_AFTER_S, thread_pools.refuse_queued)
         await super().shutdown(sockets)
-
-
-class WebAddress(NamedTuple):
-    url: str
-    name: str
-    """A Host header that web accepts. Its IP address may not be in LOADLINE_ALLOWED_HOSTS."""
-
-    @classmethod
-    def on(cls, listener: socket.socket) -> "WebAddress":
-        host, port = listener.getsockname()[:2]
-        name = next(iter(settings.ALLOWED_HOSTS), "*").removeprefix(".").replace("*", "localhost")
-        return cls(f"http://{ListenAddress(_LOOPBACK_OF.get(host, host), port)}", name)
-
-
-@contextlib.contextmanager
-def advertise(folder: DataFolder, listener: socket.socket) -> Iterator[None]:
-    """Keep a file in the data folder that tells commands this web's address."""
-    host, port = listener.getsockname()[:2]
-    record = folder.run / f"web-{host}-{port}.json"
-    files.write_private(record, json.dumps([ProcessRef.of(os.getpid()), WebAddress.on(listener)]).encode())
-    try:
-        yield
-    finally:
-        record.unlink(missing_ok=True)
-
-
-def find_running(folder: DataFolder) -> WebAddress | None:
-    for record in sorted(folder.run.glob("web-*.json")):
-        with contextlib.suppress(FileNotFoundError):
-            process, web = json.loads(record.read_bytes())
-            # If that web was killed, another program may have its port now, and must not be sent a token.
-            if ProcessRef(*process).find():
-                return WebAddress(*web)
-    return None
 
 
 @contextlib.contextmanager

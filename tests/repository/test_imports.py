@@ -24,7 +24,7 @@ ONLY_FOR_WEB = {"rest_framework.views", "drf_spectacular.views", "apps.console.p
 
 def test_each_process_loads_only_what_it_uses(tmp_path):
     steps = (
-        "controlplane.cli controlplane.management.commands.up",
+        "controlplane.django_cli controlplane.management.commands.up",
         "setup controlplane.launcher.schema controlplane.management.commands.worker",
         "controlplane.asgi apps.api.urls apps.console.urls",
     )
@@ -34,6 +34,18 @@ def test_each_process_loads_only_what_it_uses(tmp_path):
     assert launcher & {"django.db.models", "pydantic"} == set()
     assert agent & (ONLY_FOR_JOBS | ONLY_FOR_WEB) == set()
     assert web & {"playwright", "pypdf", "boto3", "authlib"} == set()
+
+
+def test_submit_to_a_remote_server_does_not_load_django(site, tmp_path):
+    script = (
+        "import atexit, sys; from controlplane.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
+    )
+    env = os.environ | {"LOADLINE_URL": site.url(), "LOADLINE_TOKEN": "token", "LOADLINE_DATA": str(tmp_path / "data")}
+    command = [sys.executable, "-c", script, "submit", site.url(), "--patience", "0"]
+    done = subprocess.run(command, env=env, cwd=CHECKOUT, text=True, capture_output=True)
+    assert site.visits, done.stderr
+    assert set(done.stdout.split()) & {"django", "psycopg"} == set()
+    assert not (tmp_path / "data").exists()
 
 
 def test_the_grace_that_others_allow_a_run_covers_its_ending():

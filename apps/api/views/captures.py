@@ -19,7 +19,7 @@ from apps.core.errors import Invalid, NotFound, Unavailable
 from apps.core.failures import ErrorKind
 from apps.jobs import selectors as job_selectors
 from apps.jobs.admission import services as admission
-from apps.jobs.admission.parsing import with_output
+from apps.jobs.admission.job_json import with_output
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
 

@@ -9,7 +9,7 @@ from apps.api.parsers import REASON, parse_query
 from apps.api.views.base import get_user, post_action
 from apps.core.errors import Invalid
 from apps.jobs import controls
-from apps.jobs.admission.parsing import parse_json
+from apps.jobs.admission.job_json import parse_json
 from apps.jobs.controls import Control, ControlTarget
 
 

@@ -15,17 +15,17 @@ from collections.abc import Callable, Iterable
 
 import django
 
+from apps.core.system import heap
+
 _STDIN = 0
 
 
 def preload(modules: Iterable[str]) -> None:
     """Set up Django and import the modules, so that the children forked after this share them."""
-    gc.disable()  # a collection leaves holes in memory pages, which each child would fill, and so copy
-    django.setup()
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()  # a collection writes to every object that it visits
-    gc.enable()
+    with heap.importing():
+        django.setup()
+        for module in modules:
+            importlib.import_module(module)
 
 
 class ForkedProcess:

@@ -1,10 +1,26 @@
-"""Return freed memory to the operating system. glibc's `malloc` otherwise keeps it until the process exits."""
+"""Control garbage collection, and return freed memory to the operating system, which glibc's `malloc` would keep."""
 
 import ctypes
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Only glibc has it. The allocators of musl and macOS return large blocks by themselves.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Exempt the modules that the block imports from garbage collection.
+
+    Collections would take a fifth of a command's time. They also write to memory pages that forked children share.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def release_free_memory() -> None:

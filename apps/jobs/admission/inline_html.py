@@ -12,7 +12,7 @@ from typing import Any
 
 from apps.core.errors import Invalid
 from apps.core.units import MB
-from apps.jobs.admission.parsing import parse_json
+from apps.jobs.admission.job_json import parse_json
 
 _MIN_HTML_BYTES = 1024
 _HTML_MEMBER = re.compile(rb'"html"\s*+:\s*+"((?:[^"\\]++|\\.)*+)"', re.DOTALL)

@@ -10,7 +10,7 @@ from apps.core.errors import Conflict
 from apps.core.models import Installation
 from apps.fleet import encryption_keys
 from controlplane.launcher import schema
-from controlplane.web import server as web_server
+from controlplane.web import address as web_address
 
 
 class Command(migrate.Command):
@@ -19,7 +19,7 @@ class Command(migrate.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         dry_run = options["check_unapplied"] or options["plan"]
         # Every command migrates the embedded database, and a web that started on the old schema would then fail.
-        is_in_use = settings.DATA.embedded and web_server.find_running(settings.DATA)
+        is_in_use = settings.DATA.embedded and web_address.find_running(settings.DATA)
         if not dry_run and is_in_use and schema.has_pending_migrations():
             raise Conflict(
                 f"An older version of Loadline is running on {settings.DATA.path}, so the database was not upgraded. "

@@ -12,6 +12,7 @@ from django.core.management.base import BaseCommand, CommandParser
 from apps.core.errors import Unavailable
 from controlplane.config.data_folder import DataFolder
 from controlplane.config.listen_address import ListenAddress
+from controlplane.web import address as web_address
 from controlplane.web import server as web_server
 from controlplane.web import startup_checks
 
@@ -54,7 +55,7 @@ class Command(BaseCommand):
         server = _Server()
         with ListenAddress.parse(bind, "--bind").listen("--bind") as listener:
             startup_checks.check_before_serving()
-            with web_server.advertise(DataFolder.current(), listener):
+            with web_address.advertise(DataFolder.current(), listener):
                 server.run([listener])
         if not server.started:
             raise Unavailable("Web could not start.")

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from apps.configuration.entries import embedded_jobs
 from apps.core.errors import Invalid, Refusal, TooLarge
 from apps.core.units import MB
-from apps.jobs.admission.parsing import Upload, parse_submission, with_output
+from apps.jobs.admission.job_json import with_output
+from apps.jobs.admission.parsing import Upload, parse_submission
 from apps.jobs.inputs import mask_credentials, mask_secrets
 from apps.jobs.trials import services as trials
 from apps.jobspec.attempt import JobLimits

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from apps.core.errors import Conflict, Invalid, Refusal
 from controlplane.client import Artifact
-from controlplane.management.commands import submit
+from controlplane.submit import command as submit
 from controlplane.submit import journal, sources
 from controlplane.submit.job_list import ListItem
 from tests.controlplane.client.test_client import TOKEN, with_warnings

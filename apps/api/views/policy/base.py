@@ -16,7 +16,7 @@ from apps.configuration.entries.registry import ENTRY_KINDS
 from apps.core.db.name_lookup import get_name_field
 from apps.core.errors import TooLarge
 from apps.core.units import MB
-from apps.jobs.admission.parsing import parse_json
+from apps.jobs.admission.job_json import parse_json
 
 CONFIRM = OpenApiParameter("confirm", bool, description="Confirms less isolation, or a revoked approval's return.")
 _MAX_BODY_MB = 2

@@ -6,7 +6,7 @@ import pytest
 
 from apps.core.errors import Invalid
 from apps.jobs.admission.inline_html import parse_jobs
-from apps.jobs.admission.parsing import parse_json
+from apps.jobs.admission.job_json import parse_json
 
 HTML = '<p title="é">\\ \n🚢🚢 あ</p>' * 30_000 + "x" + "🚢" * 300_000
 

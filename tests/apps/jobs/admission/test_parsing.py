@@ -6,7 +6,8 @@ import pytest
 
 from apps.core.errors import Invalid, TooLarge
 from apps.core.units import MB
-from apps.jobs.admission.parsing import Upload, parse_json, parse_submission, with_output
+from apps.jobs.admission.job_json import parse_json, with_output
+from apps.jobs.admission.parsing import Upload, parse_submission
 from apps.jobspec.attempt import JobLimits
 from apps.jobspec.work import Work
 
