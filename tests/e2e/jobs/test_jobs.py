@@ -214,3 +214,17 @@ def test_probes_and_docs_need_no_token_and_unknown_paths_are_problems(system):
         assert anyone.post("/api/v1/screenshot", json={}).json()["code"] == "unauthenticated"
         assert system.api.get("jobs", headers={"Host": "balancer.example"}).json()["field"] == "Host"
         assert "trailing slash" in anyone.get("/api/v1/jobs/").json()["detail"]
+
+
+def test_only_the_same_submitter_s_jobs_in_a_warm_class_reuse_a_context(api, system, site):
+    policy = {"users": [{"name": "bob", "submits_to": ["kept"]}], "classes": [{"name": "kept", "isolation": "warm"}]}
+    system.cli("apply", "-", input=json.dumps(policy))
+    bob = system.client(system.token("bob"))
+
+    def is_warm(client, name):
+        job = client.post("jobs", json={"class": name, "url": site.url("/red")}, headers=WAIT).json()
+        assert job["state"] == "succeeded", job
+        return job["attempts"][-1]["warm"]
+
+    assert [is_warm(api, "kept"), is_warm(api, "kept"), is_warm(bob, "kept")] == [False, True, False]
+    assert [is_warm(api, "default"), is_warm(api, "default")] == [False, False]
