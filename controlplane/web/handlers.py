@@ -17,7 +17,7 @@ from django.utils.log import log_response
 from rest_framework.exceptions import APIException
 from rest_framework.request import Request
 
-from apps.api import problems
+from apps.api import problems, submissions
 from apps.api.authentication import BearerAuthentication, HasRole
 from apps.api.deferred_response import DeferredResponse
 from apps.console.live import sessions
@@ -70,6 +70,8 @@ class _Handler(ASGIHandler):
         pool = routing.get_thread_pool(request)
         await body.receive(partial(thread_pools.API.run, partial(self.authenticate, request)))
 
+        if refusal := submissions.get_cached_refusal(request, body.size):
+            return refusal
         # Before the view runs, so that a request that is refused has submitted no job.
         if pool is not thread_pools.PROBES:
             permits.enter_context(requests_in_progress.acquire_or_refuse())

@@ -10,7 +10,7 @@ from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from apps.api import job_headers, problems
+from apps.api import job_headers, problems, submissions
 from apps.api.deferred_response import DeferredResponse
 from apps.api.parsers import read_upload
 from apps.api.views.base import get_user
@@ -18,8 +18,8 @@ from apps.api.views.jobs import IDEMPOTENCY_KEY, JOB_BODY
 from apps.core.errors import Invalid, NotFound, Unavailable
 from apps.core.failures import ErrorKind
 from apps.jobs import selectors as job_selectors
-from apps.jobs.admission import services as admission
 from apps.jobs.admission.job_json import with_output
+from apps.jobs.admission.parsing import Upload
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
 
@@ -28,17 +28,21 @@ class CaptureView(APIView):
     output_type = ""
 
     def post(self, request: Request) -> HttpResponseBase:
-        upload, user = read_upload(request), get_user(request)
-        if isinstance(upload.fields, dict):
-            if upload.fields.get("not_before") is not None:
-                raise Invalid("A job for later goes to POST /api/v1/jobs.", "not_before")
-            upload = dataclasses.replace(upload, fields=with_output(upload.fields, {"type": self.output_type}))
-        key = request.headers.get("Idempotency-Key", "")
-        job = admission.submit(user, upload, idempotency_key=key)
+        job = submissions.submit(request, partial(_read_capture, self.output_type))
+        user, key = get_user(request), request.headers.get("Idempotency-Key")
         # A caller with an idempotency key may repeat the request, so a disconnect does not cancel the job.
         cancel = None if key else partial(job_transitions.cancel, user, job)
         build_response = partial(_build_response, cancel)
         return DeferredResponse(job, math.inf, job_selectors.get_job_with_output, build_response, on_disconnect=cancel)
+
+
+def _read_capture(output_type: str, request: Request) -> Upload:
+    upload = read_upload(request)
+    if not isinstance(upload.fields, dict):
+        return upload  # admission will report it
+    if upload.fields.get("not_before") is not None:
+        raise Invalid("A job for later goes to POST /api/v1/jobs.", "not_before")
+    return dataclasses.replace(upload, fields=with_output(upload.fields, {"type": output_type}))
 
 
 def _build_response(cancel: Callable[[], None] | None, job: "job_selectors.JobWithOutput") -> HttpResponseBase:

@@ -16,7 +16,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.reverse import reverse
 
-from apps.api import job_headers
+from apps.api import job_headers, submissions
 from apps.api.deferred_response import DeferredResponse
 from apps.api.filters import WithClassFilterSet
 from apps.api.parsers import REASON, parse_confirm_and_reason, read_upload
@@ -25,7 +25,6 @@ from apps.api.views.base import get_user, post_action
 from apps.core.errors import Invalid, NotFound
 from apps.jobs import permissions, selectors
 from apps.jobs.admission import manual_retry
-from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import JobRequest
 from apps.jobs.artifacts import downloads
 from apps.jobs.lifecycle import transitions as job_transitions
@@ -125,8 +124,7 @@ class JobViewSet(mixins.ListModelMixin, viewsets.GenericViewSet):
     def create(self, request: Request) -> HttpResponseBase:
         """Submit a job. The answer is 202, or 200 if the job has ended."""
         wait_s = _parse_prefer_wait(request)
-        key = request.headers.get("Idempotency-Key", "")
-        job = admission.submit(get_user(request), read_upload(request), idempotency_key=key)
+        job = submissions.submit(request, read_upload)
         response = self._job_response_after_wait(wait_s, job, 202)
         if not (wait_s or job.has_ended):
             response.status_code = 202  # even if the job has ended since it was submitted

@@ -27,15 +27,18 @@ class _CachedRefusal(NamedTuple):
 
 
 _cache: dict[Hashable, _CachedRefusal] = {}
+_refused_classes: dict[str, WorkloadClass] = {}
 
 
-def build_key(workload_class: WorkloadClass, request: JobRequest) -> Hashable:
-    return workload_class.pk, request.region, request.identity, request.start_within_s, request.not_before
+def get_refused_class(name: str) -> WorkloadClass | None:
+    """Return the class as it was loaded for its latest overload refusal."""
+    return _refused_classes.get(name)
 
 
 @contextmanager
-def cache_refusals(key: Hashable) -> Iterator[None]:
-    """Raise the key's cached refusal, or run the block and cache its Overloaded. Jobs with one key share a refusal."""
+def cache_refusals(workload_class: WorkloadClass, request: JobRequest) -> Iterator[None]:
+    """Raise the cached refusal of similar jobs, or run the block and cache its Overloaded."""
+    key = workload_class.pk, request.region, request.identity, request.start_within_s, request.not_before
     last, now = _cache.get(key), time.monotonic()
     if last and last.streak >= MIN_STREAK and now < last.at + last.ttl_s:
         raise last.refusal(last.message, retry_after_s=last.retry_after_s)
@@ -44,6 +47,7 @@ def cache_refusals(key: Hashable) -> Iterator[None]:
     except Overloaded as refusal:
         if len(_cache) >= _MAX_ENTRIES:
             _cache.clear()
+        _refused_classes[workload_class.name] = workload_class
         streak = last.streak + 1 if last and now < last.at + _STREAK_GAP_S else 1
         # Cache for only a fraction of the backlog, so that a stale refusal never leaves a slot idle.
         ttl_s = min(MAX_TTL_S, refusal.backlog_s / 4)

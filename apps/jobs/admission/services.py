@@ -82,6 +82,15 @@ def submit_together(
                 return results
 
 
+def raise_cached_refusal(upload: Upload) -> None:
+    """Raise the cached overload refusal that `submit` would raise for this job, if there is one. No database access."""
+    if workload_class := refusal_cache.get_refused_class(upload.class_name):
+        request = parse_submission(upload, workload_class.limits).request
+        require_origins(request)
+        with refusal_counts.count_refusals(workload_class.name), refusal_cache.cache_refusals(workload_class, request):
+            pass
+
+
 def _find_by_idempotency_keys(actor: User, keys: Sequence[str]) -> dict[str, Job]:
     if not any(keys):
         return {}
@@ -129,7 +138,7 @@ class _Admission:
             require_origins(submission.request)
         with (
             nullcontext() if self._retry_of else refusal_counts.count_refusals(workload_class.name),
-            refusal_cache.cache_refusals(refusal_cache.build_key(workload_class, submission.request)),
+            refusal_cache.cache_refusals(workload_class, submission.request),
         ):
             return self._admit(submission, key, workload_class, routes)
 
