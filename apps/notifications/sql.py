@@ -1,4 +1,4 @@
-"""The lanes' statements that the ORM cannot express: data-modifying CTEs and LATERAL joins."""
+"""Statements that run after every job, and those that the ORM cannot express, such as data-modifying CTEs."""
 
 # Record a lane's heartbeat, and lease its next delivery. A receiver that is not responding is probed only with
 # `may_probe`. Receivers take turns in descending order of id, so that a round ends however many new ones are added.
@@ -55,4 +55,13 @@ QUEUE_STATE = """
                 LIMIT 1) delivery
             WHERE aside_until <= statement_timestamp()),
         EXISTS (SELECT FROM notifications_term WHERE lapses_at > statement_timestamp())
+"""
+
+# Returns the event patterns of each enabled subscription, and whether any of the given jobs has a webhook.
+POSSIBLE_RECEIVERS = """
+    SELECT
+        (SELECT json_agg(events) FROM notifications_subscription WHERE enabled),
+        EXISTS (
+            SELECT FROM unnest((SELECT %s::uuid[])) AS job (id)
+            WHERE (SELECT encrypted_webhook IS NOT NULL FROM jobs_jobinput WHERE job_id = job.id))
 """

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Callable
 from typing import Any, cast
 
+import pydantic_core
+
 from apps.browser.cdp.events import EventEmitter
 from apps.browser.failures import BrowserError
 
@@ -27,6 +29,13 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 def encode_message(message: Message) -> bytes:
     return _encode(message).encode()
+
+
+def decode_message(raw: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(raw, cache_strings="keys")
+    except ValueError:  # the faster parser refuses lone surrogates and deep nesting, and a page can send both
+        return json.loads(raw)
 
 
 def list_methods(**domains: str) -> frozenset[str]:
@@ -160,7 +169,7 @@ class CdpConnection(asyncio.Protocol):
         for end in ends:
             raw, self._incoming = b"".join((*self._incoming, end)), []
             try:
-                self._dispatch(json.loads(raw), raw)
+                self._dispatch(decode_message(raw), raw)
             except Exception:  # asyncio would close the pipe, which all of the browser's jobs share
                 logger.exception("A message from the browser could not be handled")
         if start_of_next:

@@ -10,6 +10,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.db.models.functions import Now
 
+from apps.core.db import raw_sql
 from apps.core.encryption import CannotDecrypt
 from apps.core.events import event_log
 from apps.core.models import Event, EventReader
@@ -17,7 +18,7 @@ from apps.egress.url_parsing import get_target
 from apps.identities.models import Identity
 from apps.jobs import warning_codes
 from apps.jobs.models import Job, JobInput
-from apps.notifications import event_types, subscription_health
+from apps.notifications import event_types, sql, subscription_health
 from apps.notifications.models import Delivery, Receiver, Subscription, Term
 from apps.notifications.queue import backlog, lanes
 
@@ -58,12 +59,12 @@ def dispatch_events() -> bool:
 
 def _has_receivers(events: Sequence[Event]) -> bool:
     """Return true if any subscription or job webhook may want these events. Most events have no receiver."""
-    chosen = Subscription.objects.filter(enabled=True).values_list("events", flat=True)
-    patterns, kinds = {pattern for choice in chosen for pattern in choice}, {event.kind for event in events}
-    if (patterns and event_types.FAILING in kinds) or any(event_types.is_wanted(patterns, kind) for kind in kinds):
-        return True
     job_ids = [event.subject for event in events if event.kind.startswith("job.")]
-    return JobInput.objects.filter(job__in=job_ids, encrypted_webhook__isnull=False).exists()
+    [(chosen, has_webhook)] = raw_sql.fetch_all(sql.POSSIBLE_RECEIVERS, [job_ids])
+    patterns, kinds = {pattern for choice in chosen or () for pattern in choice}, {event.kind for event in events}
+    if has_webhook or (patterns and event_types.FAILING in kinds):
+        return True
+    return any(event_types.is_wanted(patterns, kind) for kind in kinds)
 
 
 def _build_deliveries(events: Sequence[Event]) -> Iterator[Delivery]:

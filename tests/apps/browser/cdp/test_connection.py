@@ -6,7 +6,7 @@ import json
 import pytest
 
 from apps.browser.cdp import connection as connection_module
-from apps.browser.cdp.connection import CLOSED_MESSAGE, CRASHED_MESSAGE, CdpConnection
+from apps.browser.cdp.connection import CLOSED_MESSAGE, CRASHED_MESSAGE, CdpConnection, decode_message, encode_message
 from apps.browser.failures import BrowserError
 
 
@@ -101,3 +101,8 @@ async def test_an_oversized_command_fails_and_is_not_written(connection, transpo
     connection.root.post("Test.small")
     await asyncio.sleep(0)
     assert transport.written == b'{"id":2,"method":"Test.small","params":{}}\0'
+
+
+@pytest.mark.parametrize("value", ["\ud83d", "\0é😀", 2**70, 0.1, 1e308, json.loads("[" * 300 + "]" * 300)])
+def test_any_value_of_a_page_is_decoded_exactly(value):
+    assert decode_message(encode_message({"result": value})) == {"result": value}
