@@ -3,10 +3,33 @@
 from dataclasses import dataclass
 
 from apps.browser.capture.screen_query import SCREEN_QUERY
+from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 
+# Measuring every text is slow, most of all on paper. It is needed only inside an element whose content overflows it,
+# or everywhere if the page may be too wide. This returns those elements, or the root.
+_FIND_OVERFLOWING = f"""() => {{
+  {ELEMENTS}
+  const {{body, documentElement: html, scrollingElement: page}} = document;
+  if (!page || !body) return [html];
+  const {{direction, writingMode, display}} = getComputedStyle(body);
+  if (direction !== "ltr" || writingMode !== "horizontal-tb" || /^(inline|contents)$/.test(display)) return [html];
+  const overflowsAcross = element => element.scrollWidth > element.clientWidth + 1;
+  const passesEdge = element => element.getBoundingClientRect().right + scrollX > page.clientWidth + 2;
+  // On paper the page's own `scrollWidth` is still at least the screen's. In quirks mode the body reports that one.
+  if ((page === html ? [...html.children] : [html]).some(one => overflowsAcross(one) || passesEdge(one))) return [html];
+  const found = [];
+  for (const element of elements(html)) {{
+    const {{overflow, position, contain}} = getComputedStyle(element), clips = overflow !== "visible";
+    // These may be left out of the `scrollWidth` of their ancestors.
+    if (position === "absolute" || contain !== "none")
+      if (passesEdge(element) || !clips && overflowsAcross(element)) return [html];
+    if (clips && (overflowsAcross(element) || element.scrollHeight > element.clientHeight)) found.push(element);
+  }}
+  return found;
+}}"""
 # `ink` is the box of what an element visibly paints, and `text` is the box of the part that is text.
-_SURVEY = """() => {
+_SURVEY = """(measured, ancestors) => {
   const none = {left: Infinity, top: Infinity, right: -Infinity, bottom: -Infinity};
   const join = (a, b) => ({left: Math.min(a.left, b.left), top: Math.min(a.top, b.top),
     right: Math.max(a.right, b.right), bottom: Math.max(a.bottom, b.bottom)});
@@ -17,8 +40,10 @@ _SURVEY = """() => {
   };
   const html = document.documentElement, range = new Range(), drawn = new Map(), scrollers = [], cut = new Set();
   const rootOverflow = getComputedStyle(html).overflow;
-  const walk = element => {
+  const walk = (element, isMeasured) => {
     let ink = none, text = none;
+    isMeasured ||= measured.has(element);
+    if (!isMeasured && !ancestors.has(element)) return {ink, text};
     const style = getComputedStyle(element);
     if (style.opacity === "0" || style.display !== "contents" && !element.checkVisibility()) return {ink, text};
     const whole = element.matches("img, svg, canvas, video, iframe, input, select, textarea");
@@ -26,14 +51,15 @@ _SURVEY = """() => {
     const children = whole ? [] : slotted?.length ? slotted : (element.shadowRoot ?? element).childNodes;
     for (const child of children) {
       if (child.nodeType === 1) {
-        const inner = walk(child);
+        const inner = walk(child, isMeasured);
         ink = join(ink, inner.ink), text = join(text, inner.text);
-      } else if (child.nodeType === 3 && style.visibility === "visible" && child.data.trim()) {
+      } else if (isMeasured && child.nodeType === 3 && style.visibility === "visible" && child.data.trim()) {
         range.selectNode(child);
         const box = range.getBoundingClientRect();
         if (box.width) text = join(text, box);
       }
     }
+    if (!isMeasured) return {ink: none, text: none};
     ink = join(ink, text);
     const painted = whole || element.localName === "table" || !element.firstElementChild
       && (style.backgroundColor !== "rgba(0, 0, 0, 0)" || style.backgroundImage !== "none");
@@ -54,16 +80,20 @@ _SURVEY = """() => {
     }
     return style.position === "fixed" ? {ink: none, text: none} : {ink, text};
   };
-  const {ink} = walk(html), width = (document.scrollingElement ?? html).clientWidth;
+  const {ink} = walk(html, false), width = (document.scrollingElement ?? html).clientWidth;
   const rtl = getComputedStyle(document.body ?? html).direction === "rtl";
   return {drawn, scrollers, cut, width, needed: Math.max(0, rtl ? width - ink.left - scrollX : ink.right + scrollX)};
 }"""
 _BEGIN = f"""() => {{
-  const survey = {_SURVEY};
   const parent = node => node.assignedSlot ?? node.parentElement ?? node.getRootNode().host;
   const line = node => node ? [node, ...line(parent(node))] : [];
   const others = node => [...node.parentNode.children].filter(other => other !== node);
   const state = globalThis.paper ??= {{undo: [], opened: new Map(), x: scrollX, y: scrollY}};
+  const survey = () => {{
+    // An element that has been opened is compared with everything around it.
+    const measured = state.opened.size ? [document.documentElement] : ({_FIND_OVERFLOWING})();
+    return ({_SURVEY})(new Set(measured), new Set(measured.flatMap(line)));
+  }};
   const set = (element, rules) => {{
     for (const [name, value] of Object.entries(rules)) {{
       const {{style}} = element, before = [style.getPropertyValue(name), style.getPropertyPriority(name)];
@@ -153,7 +183,7 @@ class PrintMeasurement:
     """The paper's width between its margins, in the page's pixels."""
     height: float
     needed: float
-    """The content's width."""
+    """The content's width. It may be 0 if the content fits."""
     intended: bool
     """The page hides its horizontal overflow on a screen too, so that is intended."""
     hidden: bool

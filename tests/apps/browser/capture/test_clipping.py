@@ -47,8 +47,28 @@ async def test_the_page_is_put_back_after_a_pdf(job):
 
 @pytest.mark.parametrize(
     "page",
-    [WIDE(2400), "<html dir=rtl>" + WIDE(2400), f"<div style=overflow-x:auto>{WIDE(1100)}</div>", WIDE(1250)],
-    ids=["wide", "rtl", "scrolls on paper only", "fits a screen"],
+    [
+        WIDE(2400),
+        "<html dir=rtl>" + WIDE(2400),
+        f"<div style=overflow-x:auto>{WIDE(1100)}</div>",
+        WIDE(1250),
+        f"<!doctype html>{WIDE(1250)}",
+        f"<!doctype html><div style='position:absolute;width:50px'>{WIDE(1250)}</div>",
+        f"<!doctype html><div style=contain:layout>{WIDE(1250)}</div>",
+        f"<!doctype html><body style=display:contents>{WIDE(1250)}",
+        f"<!doctype html><p><template shadowrootmode=open><div style=overflow-x:auto>{WIDE(1100)}</div></template>",
+    ],
+    ids=[
+        "wide",
+        "rtl",
+        "scrolls on paper only",
+        "fits a screen",
+        "standards",
+        "absolute",
+        "contained",
+        "no box",
+        "shadow",
+    ],
 )
 async def test_a_pdf_shrinks_to_hold_what_is_wide(job, page):
     outcome = await job(page, output="pdf")
