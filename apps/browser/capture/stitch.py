@@ -1,9 +1,7 @@
 """Stitches a screenshot together from its tiles."""
 
 import io
-import struct
 import threading
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,12 +9,9 @@ from PIL import Image, ImageChops
 from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import PngImageFile
 
+from apps.browser.capture import png
 from apps.browser.page.geometry import Box, Tiles
 
-_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_PNG_COLOR_TYPES = {"RGB": 2, "RGBA": 6}
-_PNG_FILTER_UP = b"\x02"
-"""Each byte of the row is stored as its difference from the byte above."""
 _STRIP_PIXELS = 250_000
 _STITCH_LOCK = threading.Lock()
 """A stitched image takes up to half a gigabyte, so only one is made at a time."""
@@ -24,13 +19,16 @@ _STITCH_LOCK = threading.Lock()
 
 def stitch_grid(rows: list[list[bytes]], encoding: dict[str, Any], transparent: bool) -> bytes:
     """Join a grid of PNGs into one image. For a PNG, only one row of the grid is decoded at a time."""
+    mode = "RGBA" if transparent else "RGB"
     with _STITCH_LOCK:
+        is_column_of_png = encoding["format"] == "png" and len(rows[0]) == 1
+        if is_column_of_png and (column := png.join_vertically([tile for (tile,) in rows], mode)):
+            return column
         tiles = [[Image.open(io.BytesIO(tile)) for tile in row] for row in rows]
         size = sum(tile.width for tile in tiles[0]), sum(row[0].height for row in tiles)
-        mode = "RGBA" if transparent else "RGB"
         strips = _iter_strips(tiles, mode, size[0])
         if encoding["format"] == "png":
-            return _encode_png(mode, size, strips)
+            return png.build_png(mode, size, [png.compress_rows(_filter_rows(mode, size[0], strips))])
         image, top = Image.new(mode, size), 0
         for strip in strips:
             image.paste(strip, (0, top))
@@ -53,27 +51,15 @@ def _iter_strips(tiles: list[list[ImageFile]], mode: str, width: int) -> Iterato
             tile.close()
 
 
-def _encode_png(mode: str, size: tuple[int, int], strips: Iterable[Image.Image]) -> bytes:
-    """Encode full-width strips, from the top down, as one PNG. Pillow can only encode an image that is in memory."""
-    output, compressor = io.BytesIO(), zlib.compressobj(level=1)
-    output.write(_PNG_SIGNATURE)
-    _write_chunk(output, b"IHDR", struct.pack(">IIBBBBB", *size, 8, _PNG_COLOR_TYPES[mode], 0, 0, 0))
-    last_row = Image.new(mode, (size[0], 1))
+def _filter_rows(mode: str, width: int, strips: Iterable[Image.Image]) -> Iterator[bytes]:
+    """Yield each strip's rows as a PNG stores them. Pillow can only encode an image that is in memory whole."""
+    last_row = Image.new(mode, (width, 1))
     for strip in strips:
         above = strip.crop((0, -1, strip.width, strip.height - 1))
         above.paste(last_row)
         last_row = strip.crop((0, strip.height - 1, strip.width, strip.height))
         pixels, stride = ImageChops.subtract_modulo(strip, above).tobytes(), strip.width * len(mode)
-        rows = b"".join(_PNG_FILTER_UP + pixels[start : start + stride] for start in range(0, len(pixels), stride))
-        if compressed := compressor.compress(rows):
-            _write_chunk(output, b"IDAT", compressed)
-    _write_chunk(output, b"IDAT", compressor.flush())
-    _write_chunk(output, b"IEND", b"")
-    return output.getvalue()
-
-
-def _write_chunk(output: io.BytesIO, kind: bytes, data: bytes) -> None:
-    output.writelines((struct.pack(">I", len(data)), kind, data, struct.pack(">I", zlib.crc32(data, zlib.crc32(kind)))))
+        yield b"".join(png.FILTER_UP + pixels[start : start + stride] for start in range(0, len(pixels), stride))
 
 
 def overlay_tiles(
