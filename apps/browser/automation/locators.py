@@ -11,7 +11,7 @@ from apps.browser.automation.errors import translate_errors
 from apps.browser.page.geometry import Bounds
 
 _WAIT_MS = 2000
-_PART_CHARACTERS = 1_000_000
+PART_CHARACTERS = 1_000_000
 
 
 async def wait_for(locator: Locator, state: Literal["attached", "detached", "visible"] = "attached") -> None:
@@ -26,11 +26,11 @@ async def send_text(frame: Frame, text: str) -> object:
 
     A long text goes in parts. The time for which one message blocks the driver grows with the square of its size.
     """
-    if len(text) <= _PART_CHARACTERS:
+    if len(text) <= PART_CHARACTERS:
         return {"text": text}
     holder = await frame.evaluate_handle("() => ({text: ''})")
-    for start in range(0, len(text), _PART_CHARACTERS):
-        await holder.evaluate("(holder, part) => { holder.text += part; }", text[start : start + _PART_CHARACTERS])
+    for start in range(0, len(text), PART_CHARACTERS):
+        await holder.evaluate("(holder, part) => { holder.text += part; }", text[start : start + PART_CHARACTERS])
     return holder
 
 

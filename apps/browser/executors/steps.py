@@ -24,6 +24,8 @@ from apps.jobspec.steps import Step
 EXPECT_S = 5
 
 _MAY_CLOSE_WINDOW = (steps.PointerStep, steps.Press, steps.UploadStep)
+_CDP_NAVIGATED = ("Execution context was destroyed.", "Inspected target navigated or closed")
+_NAVIGATED = "Execution context was destroyed, most likely because of a navigation."
 
 
 class StepsExecutor(AttachedExecutor):
@@ -93,7 +95,7 @@ class StepsExecutor(AttachedExecutor):
 
     def _look_ahead(self, is_new_document: bool) -> None:
         for step in self._work.steps[self.step_number or 0 :][:1]:
-            self._lookahead.start(step, self.window.page, is_new_document)
+            self._lookahead.start(step, self.window, is_new_document)
 
     async def _dispatch(self, step: Step, frame: Frame, target: Locator) -> None:
         default_name = f"step-{self.step_number}"
@@ -130,9 +132,7 @@ class StepsExecutor(AttachedExecutor):
                 await self._expectation.wait(frame)
                 self._expectation = None
             case steps.Evaluate():
-                self._awaited = "the script to finish"
-                arg = await locators.send_text(frame, json.dumps(step.arg))
-                await evaluation.evaluate(frame, step, arg, self._builder)
+                await self._evaluate(step, frame)
             case steps.Extract():
                 await self._extract(step, target)
             case steps.ScreenshotStep():
@@ -156,6 +156,19 @@ class StepsExecutor(AttachedExecutor):
                 raise failures.job_failed("step_failed", f"`{selector}` is not a frame.")
             frame, self._target = inner, None
         return frame
+
+    async def _evaluate(self, step: steps.Evaluate, frame: Frame) -> None:
+        """Run a script over CDP, which is faster, unless it needs Playwright for its frame, its size or the trace."""
+        self._awaited, arg = "the script to finish", json.dumps(step.arg)
+        if step.frame or len(arg) > locators.PART_CHARACTERS or "trace" in self._work.diagnostics:
+            await evaluation.evaluate(frame, step, await locators.send_text(frame, arg), self._builder)
+            return
+        try:
+            await evaluation.evaluate(self.tab.page.main_frame, step, {"text": arg}, self._builder)
+        except failures.BrowserError as error:
+            if error.message in _CDP_NAVIGATED:
+                raise failures.BrowserError(_NAVIGATED) from error
+            raise
 
     async def _extract(self, step: steps.Extract, target: Locator) -> None:
         while True:

@@ -10,6 +10,7 @@ import contextlib
 from playwright.async_api import Locator, Page
 
 from apps.browser.automation import locators
+from apps.browser.automation.attachment import Window
 from apps.jobspec import steps
 from apps.jobspec.steps import Step
 
@@ -23,6 +24,8 @@ _ACTIONS = (
     steps.Scroll,
     steps.Download,
 )
+# A selector in Playwright's own syntax throws, and is left to Playwright.
+_MATCHES_AS_CSS = "selector => { try { return document.querySelector(selector) !== null; } catch { return false; } }"
 
 
 class Lookahead:
@@ -30,7 +33,8 @@ class Lookahead:
         self._searched: tuple[Step, Page] | None = None
         self._search: asyncio.Task[None] | None = None
 
-    def start(self, step: Step, page: Page, is_new_document: bool) -> None:
+    def start(self, step: Step, window: Window, is_new_document: bool) -> None:
+        page = window.page
         if self._is_searching(step, page) or getattr(step, "frame", None):
             return
         selector = getattr(step, "selector", None)
@@ -38,7 +42,7 @@ class Lookahead:
         if (isinstance(step, _ACTIONS) and selector) or (reads_text and is_new_document):
             self.cancel()
             self._searched = step, page
-            self._search = asyncio.create_task(_search(step, page.locator(selector or ":root")))
+            self._search = asyncio.create_task(_search(step, window, selector or ":root", is_new_document))
 
     async def wait_for_element(self, step: Step, page: Page, target: Locator) -> None:
         """Wait until an action's element has been in the page. Return at once for any other step."""
@@ -59,9 +63,12 @@ class Lookahead:
         return self._searched is not None and self._searched[0] is step and self._searched[1] is page
 
 
-async def _search(step: Step, target: Locator) -> None:
+async def _search(step: Step, window: Window, selector: str, is_new_document: bool) -> None:
+    target = window.page.locator(selector)
     with contextlib.suppress(Exception):  # the step itself reports a bad selector, a closed page or a dead driver
         if not isinstance(step, _ACTIONS):
             await target.evaluate_all("() => {}")  # text is read in the page's own world
+        elif not is_new_document and await window.tab.call(_MATCHES_AS_CSS, selector):
+            return  # one CDP call costs a fraction of a query by Playwright
         elif not await target.count():
             await locators.wait_for(target)

@@ -287,3 +287,10 @@ async def test_an_endless_download_stops_at_the_limit_and_leaves_no_file(job, si
     unasked = await job("<a href=/endless>a</a>", steps=[click("a"), {"do": "wait_for", "ms": 500}])
     assert warned(unasked, "download_ignored")
     await eventually(lambda: not list((chromium.folder / "downloads").iterdir()))
+
+
+async def test_a_script_that_is_cut_short_by_a_navigation_says_so(job, site):
+    script = f"new Promise(() => location.assign('{site.add('/next', 'Next')}'))"
+    outcome = await job("First", steps=[evaluate(script)])
+    assert cause(outcome) == ("application", "script_error")
+    assert "because of a navigation" in outcome.failure.message
