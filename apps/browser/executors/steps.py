@@ -160,7 +160,7 @@ class StepsExecutor(AttachedExecutor):
     async def _evaluate(self, step: steps.Evaluate, frame: Frame) -> None:
         """Run a script over CDP, which is faster, unless it needs Playwright for its frame, its size or the trace."""
         self._awaited, arg = "the script to finish", json.dumps(step.arg)
-        if step.frame or len(arg) > locators.PART_CHARACTERS or "trace" in self._work.diagnostics:
+        if step.frame or len(arg) + len(step.script) > locators.PART_CHARACTERS or "trace" in self._work.diagnostics:
             await evaluation.evaluate(frame, step, await locators.send_text(frame, arg), self._builder)
             return
         try:
