@@ -11,7 +11,7 @@ from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.embedded_pdfs import warn_about_embedded_pdfs
 from apps.browser.capture.pdf import header_footer, iframe_pictures, metadata, print_layout, webgl
 from apps.browser.capture.pdf.header_footer import HeaderAndFooter
-from apps.browser.capture.pdf.single_page import SinglePagePrinter
+from apps.browser.capture.pdf.single_page import PROBE_OPTIONS, SinglePagePrinter
 from apps.browser.capture.render_wait import RenderWaiter
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.capture.scroll_through import load_whole_page
@@ -61,7 +61,10 @@ async def print_page(
         document = await metadata.read_document_info(tab, options)
         redacted = _redact_url_and_title(document, builder)
         templates = HeaderAndFooter(tab, redacted)
-        data, chosen, paper = await _print_to_fit(tab, options.model_copy(update=filled), templates)
+        # For a single page, these prints only choose the paper and the scale.
+        first = options.model_copy(update=filled | (PROBE_OPTIONS if options.single_page else {}))
+        data, fitted, paper = await _print_to_fit(tab, first, templates)
+    chosen = options.model_copy(update=filled | {"scale": fitted.scale})
 
     async def print_masked(options: PdfOptions, page_height: float | None = None) -> bytes:
         async with mask_secrets(tab, builder, links=True):

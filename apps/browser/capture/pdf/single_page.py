@@ -6,6 +6,7 @@ fixed at those values. The content is then measured on the longest possible page
 
 import math
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from apps.browser.capture.adjustments.overrides import OVERRIDES, StyleOverrides
 from apps.browser.capture.pdf.pdf_file import PdfFile
@@ -15,6 +16,9 @@ from apps.browser.page.scripts import ELEMENTS
 from apps.jobspec.outputs import MAX_PAPER_INCHES, PdfOptions
 
 PrintWithHeight = Callable[[PdfOptions, float], Awaitable[bytes]]
+
+PROBE_OPTIONS: dict[str, Any] = {"page_ranges": "1", "tagged": False, "outline": False}
+"""For a print that is only measured. The whole document is laid out, but little of it is drawn."""
 
 _MAX_PRINTS = 5
 _SPARE_PIXELS = 2
@@ -126,7 +130,7 @@ class SinglePagePrinter:
     async def prepare(self, options: PdfOptions, paper_height: float) -> None:
         """Remove the document's page breaks, fix the lengths that depend on the page's height, and measure it."""
         await self._overrides.call(_WATCH_PRINTING)
-        probe = options.model_copy(update={"page_ranges": "1", "tagged": False, "outline": False})
+        probe = options.model_copy(update=PROBE_OPTIONS)
         await self._print_with_height(probe, paper_height)
         ordinary, _ = await self._measure()
         # The height must differ from the paper's, which may itself be the maximum.
