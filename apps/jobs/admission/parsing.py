@@ -226,6 +226,8 @@ def _check_limits(upload: Upload, limits: JobLimits) -> None:
     for _ in range(limits.json_depth):
         contents = (outer.values() if isinstance(outer, dict) else outer for outer in level)
         level = [inner for values in contents for inner in values if isinstance(inner, dict | list)]
+        if not level:
+            break
     if level:
         raise TooLarge(f"The JSON is nested past the limit of {limits.json_depth} levels.")
     if len(json.dumps(upload.fields.get("recording"), default=str, skipkeys=True)) > _MAX_RECORDING_MB * MB:
