@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from apps.core.job_limits import JobLimits as JobLimits
 from apps.egress.route_rules import RouteRules
 from apps.egress.tls.client_certificate import ClientCertificate
 from apps.jobspec.login import Login
@@ -11,17 +12,6 @@ from apps.jobspec.work import Work
 
 GRACE_S = 25
 """The most by which an attempt may outlast the job's timeout."""
-
-
-@dataclass(frozen=True)
-class JobLimits:
-    request_mb: int = 50
-    json_depth: int = 64
-    steps: int = 500
-    pages: int = 10
-    screenshot_megapixels: int = 120
-    result_mb: int = 5
-    artifacts_mb: int = 200
 
 
 @dataclass(frozen=True)

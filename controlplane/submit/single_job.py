@@ -6,9 +6,9 @@ from typing import Any
 from urllib.parse import quote
 
 from apps.core.errors import TooLarge
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.jobs.admission.job_json import DEFAULT_CLASS
-from apps.jobspec.attempt import JobLimits
 from controlplane.client import Artifact, Client, Job, LoadlineError
 from controlplane.submit import results
 from controlplane.submit.progress import print_line

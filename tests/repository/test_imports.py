@@ -44,7 +44,7 @@ def test_submit_to_a_remote_server_does_not_load_django(site, tmp_path):
     command = [sys.executable, "-c", script, "submit", site.url(), "--patience", "0"]
     done = subprocess.run(command, env=env, cwd=CHECKOUT, text=True, capture_output=True)
     assert site.visits, done.stderr
-    assert set(done.stdout.split()) & {"django", "psycopg"} == set()
+    assert set(done.stdout.split()) & {"django", "psycopg", "pydantic"} == set()
     assert not (tmp_path / "data").exists()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from apps.core.errors import Invalid, TooLarge
-from apps.jobspec.attempt import JobLimits
+from apps.core.job_limits import JobLimits
 
 DEFAULT_CLASS = "default"
 _MAX_JSON_VALUES = 1_000_000
