@@ -60,11 +60,14 @@ class ElementSearch:
         best = await frame.evaluate_handle(scripts.FIND_BEST_MATCH, [chains, kinds, self.needs_file_input])
         try:
             count, misses = await best.evaluate("best => [best.count, best.misses]")
-            if not count or (self._acts and count > 1 and misses[0]):
+            if not count:
+                return None
+            alternative = self._candidates[misses.index(False)].alternative
+            if self._acts and count > 1 and alternative > 0:
                 return None
             if not (element := (await best.get_property("element")).as_element()):
                 return None
-            return ElementMatch(element, self._candidates[misses.index(False)].alternative, misses, began)
+            return ElementMatch(element, alternative, misses, began)
         finally:
             tab.monitor.spawn(best.dispose())
 

@@ -159,7 +159,7 @@ class Replay:
         search = element_search.ElementSearch(step, self._monitor, self._last_began, timeout_s)
         wanted = "a file input" if search.needs_file_input else "something visible"
         awaited = f"{wanted} to match {self._describe_selectors(chains)}"
-        awaited += ", with the recorded name or whole text" if search.uses_name_or_text else ""
+        awaited += ", with the recorded name or text" if search.uses_name_or_text else ""
         is_second_try = False
         while True:
             frame, match = await self._poll_frames(step, awaited, search.find_in_frame, search.pick_best)

@@ -6,29 +6,32 @@ _STORED_MATCHES = 'Symbol.for("loadline.matches")'
 _QUERY = rf"""(root, part) => {{
   {ELEMENTS}
   const squeezed = text => text.replace(/\s+/g, " ").trim();
-  const withText = (scope, wanted) => {{
-    const whole = [], partly = [], starting = [];
-    let hits = 0;
+  // Returns the innermost elements that contain the text, each with all of its own text.
+  const containing = (scope, normalize, wanted) => {{
+    const found = [];
     const read = node => {{
       if (node.nodeType === 3) return node.data;
-      const isElement = node.nodeType === 1, before = hits;
-      if (isElement && node.matches("head, script, style, noscript")) return "";
+      if (["HEAD", "SCRIPT", "STYLE"].includes(node.nodeName)) return "";
+      const isElement = node.nodeType === 1, before = found.length;
       const isField = isElement
         && node.matches("select, textarea, input:not([type=checkbox], [type=radio], [type=image])");
-      const children = [...node.childNodes, ...node.shadowRoot?.childNodes ?? []];
-      const text = isField ? node.value : children.map(read).join("");
-      if (isElement && hits === before && squeezed(text).includes(wanted)) {{
-        hits++, (squeezed(text) === wanted ? whole : partly).push(node);
-        if (squeezed(text).startsWith(wanted + " ")) starting.push(node);
-      }}
+      const inner = [...node.childNodes, ...node.shadowRoot?.childNodes ?? []].map(read).join("");
+      const text = isField ? node.value : inner;
+      if (isElement && found.length === before && normalize(text).includes(wanted)) found.push({{node, text}});
       return text;
     }};
     read(scope);
-    return {{text: [...whole, ...partly], whole, start: starting.length === 1 ? starting : []}};
+    return found;
   }};
-  const [, kind, query] = part.match(/^(?:(text|whole|start|xpath|pierce)\/)?([^]*)/);
+  const withText = (scope, wanted, mustBeWhole) => {{
+    const exact = containing(scope, text => text, wanted), whole = [], partial = [], loose = squeezed(wanted);
+    for (const {{node, text}} of exact.length ? exact : containing(scope, squeezed, loose))
+      (squeezed(text) === loose ? whole : partial).push(node);
+    return mustBeWhole ? whole : [...whole, ...partial];
+  }};
+  const [, kind, query] = part.match(/^(?:(text|whole|xpath|pierce)\/)?([^]*)/);
   const inside = scope => {{
-    if (["text", "whole", "start"].includes(kind)) return withText(scope, squeezed(query))[kind];
+    if (kind === "text" || kind === "whole") return withText(scope, query, kind === "whole");
     if (kind === "pierce") return elements(scope).filter(node => node.matches(query));
     if (kind !== "xpath") return [...scope.querySelectorAll(query)];
     // XPath takes no shadow root as its start.

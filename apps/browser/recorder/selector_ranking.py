@@ -5,9 +5,6 @@ from typing import Literal, NamedTuple
 
 from apps.browser.recorder.aria_selectors import is_aria, parse_name_and_role
 
-MIN_TRUNCATED_LENGTH = 12
-"""Recorder saves a text of up to this length whole. It may cut a longer one at any word boundary after that."""
-
 SelectorKind = Literal["name", "text", "attribute", "position"]
 """What a selector identifies its element by: accessible name, text, an id or other attribute, or position."""
 
@@ -28,22 +25,19 @@ def list_as_recorded(chains: list[list[str]]) -> list[SelectorCandidate]:
 
 
 def rank_for_action(chains: list[list[str]]) -> list[SelectorCandidate]:
-    """List the candidates for an action. A text must match in full, or last as a prefix if it may be truncated."""
-    names = {parse_name_and_role(part)[0].strip() for chain in chains for part in chain if is_aria(part)}
-    candidates, last = [], []
+    """List the candidates for an action. An element whose whole text is the recorded one beats one that contains it."""
+    candidates = []
     for index, chain in enumerate(chains):
         *outer, part = chain
-        if not part.startswith(_TEXT):
-            candidates.append(SelectorCandidate(chain, index, _classify(chain)))
-            continue
-        text = part.removeprefix(_TEXT)
-        candidates.append(SelectorCandidate([*outer, f"whole/{text}"], index, "text"))
-        if len(text) >= MIN_TRUNCATED_LENGTH and text.strip() not in names:
-            last.append(SelectorCandidate([*outer, f"start/{text}"], index, "text"))
-    return candidates + last
+        if part.startswith(_TEXT):
+            candidates.append(SelectorCandidate([*outer, f"whole/{part.removeprefix(_TEXT)}"], index, "text"))
+        candidates.append(SelectorCandidate(chain, index, _classify(chain)))
+    return candidates
 
 
 def _classify(chain: list[str]) -> SelectorKind:
+    if chain[-1].startswith(_TEXT):
+        return "text"
     if any(is_aria(part) and parse_name_and_role(part)[0] for part in chain):
         return "name"
     if is_aria(chain[-1]):

@@ -42,18 +42,13 @@ class Windows:
     async def set_viewport(self, step: RecordedViewport) -> None:
         await self._emulate(self.current, step)
 
-    async def disable_mobile_layout(self) -> None:
-        """Switch to the desktop layout. A capture uses that layout, and would clip a page measured as mobile."""
-        if (step := self._viewports.get(self.current)) and step.is_mobile:
-            await self.set_viewport(step.model_copy(update={"is_mobile": False}))
-
     async def _emulate(self, window: Window, step: RecordedViewport) -> None:
         """Apply a recorded device. The job's own viewport and scale override the recorded ones."""
         self._viewports[window] = step
         work = self._spec.work
         size, scale = work.viewport or step, work.scale or step.device_scale_factor
         device = replace(get_effective_device(self._spec), width=size.width, height=size.height, scale=scale)
-        metrics = emulation.build_metrics(device) | {"mobile": step.is_mobile}
+        metrics = emulation.build_metrics(replace(device, mobile=step.is_mobile))
         if step.is_landscape or step.is_mobile:
             kind, angle = ("landscapePrimary", 90) if step.is_landscape else ("portraitPrimary", 0)
             metrics["screenOrientation"] = {"type": kind, "angle": angle}
@@ -64,4 +59,4 @@ class Windows:
 async def restore_device(tab: Tab) -> None:
     """Undo a recording's `setViewport`."""
     await tab.page.set_metrics(emulation.build_metrics(tab.context.device))
-    await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})
+    await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": tab.context.device.touch})

@@ -82,10 +82,10 @@ async def test_a_value_that_a_field_does_not_keep_fails_the_step(replay, field, 
 
 async def test_a_control_with_other_words_is_not_clicked_in_place_of_a_late_one(replay, monkeypatch):
     monkeypatch.setattr("apps.browser.recorder.element_search.CATCH_UP_S", 0)
-    page = f"""{LOG}<ul><li><button>Remove Bob</button></ul><button>Delete account</button>
-    <button>Proceed to checkout now</button><script>onclick = event => seen.push(event.target.textContent);
+    page = f"""{LOG}<ul><li><button>Remove Bob</button></ul>
+    <script>onclick = event => seen.push(event.target.textContent);
     // It comes after several looks, however long a loaded machine takes for those.
-    let looks = 0, late = ["Remove Alice", "Delete"];
+    let looks = 0, late = ["Remove Alice"];
     const all = document.querySelectorAll.bind(document);
     document.querySelectorAll = query => {{
       if (query === "#dead" && ++looks % 4 === 0 && late.length)
@@ -95,13 +95,11 @@ async def test_a_control_with_other_words_is_not_clicked_in_place_of_a_late_one(
     outcome = await replay(
         page,
         on("click", "aria/Remove Alice", "#dead", "li:nth-of-type(1) > button", "xpath///li/button"),
-        on("click", "#dead", "text/Delete"),
-        on("click", "text/Proceed to checkout"),
-        equal("seen", ["Remove Alice", "Delete", "Proceed to checkout now"]),
+        equal("seen", ["Remove Alice"]),
         on("click", "aria/Remove Carol", "li > button", "text/Remove Carol", timeout=500),
     )
-    assert (cause(outcome), outcome.failure.step) == (("timeout", "step_timeout"), 6)
-    assert "with the recorded name or whole text" in outcome.failure.message
+    assert (cause(outcome), outcome.failure.step) == (("timeout", "step_timeout"), 4)
+    assert "with the recorded name or text" in outcome.failure.message
 
 
 async def test_an_outdated_selector_can_fail_the_job_before_it_acts(replay, site, monkeypatch):

@@ -43,19 +43,6 @@ def test_what_a_selector_goes_by(kind, selectors):
     ] == [kind] * len(selectors)
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "may_be_a_start"),
-    [
-        ("Bin", "Delete", False),
-        ("Delete account", "Delete account", False),
-        ("Buy a mooring line", "Buy a mooring", True),
-    ],
-)
-def test_only_a_text_that_recorder_may_have_shortened_matches_a_start(name, text, may_be_a_start):
-    chains = [candidate.chain for candidate in selector_ranking.rank_for_action([[f"aria/{name}"], [f"text/{text}"]])]
-    assert ([f"start/{text}"] in chains) is may_be_a_start
-
-
 def test_a_modifier_is_released_only_by_the_next_step_with_its_key():
     click = on("click", "a")
     steps = [down("Alt"), click, down("Alt"), down("Alt"), click, up("Alt"), down("Enter"), down("Meta")]
