@@ -43,6 +43,14 @@ _REVEAL = f"""(element, locate, scrollPosition) => {{
   for (let node = getParent(element); node && !check().isHit; node = getParent(node))
     if (node !== document.scrollingElement) scroll(node, node.getBoundingClientRect());
   if (!check().isHit) scroll(window, new DOMRect(view.offsetLeft, view.offsetTop, view.width, view.height));
+  // A phone shows only part of the layout viewport of a page that is too wide. Only `scrollIntoView` moves that part.
+  if (!check().isHit && view.width < innerWidth - 1) {{
+    const {{x, y}} = locate(), marker = document.documentElement.appendChild(document.createElement("div"));
+    const top = y + view.height * (0.5 - scrollPosition);
+    marker.style.cssText = `all: initial; position: absolute; left: ${{x + scrollX}}px; top: ${{top + scrollY}}px`;
+    marker.scrollIntoView({{block: "center", inline: "center", behavior: "instant"}});
+    marker.remove();
+  }}
   return check();
 }}"""
 _REVEAL_IN_ELEMENT = f"""(element, [position, scrollPosition]) => ({_REVEAL})(element, () => {{

@@ -38,7 +38,10 @@ def tap(selector, **more):
 async def test_taps_and_clicks_land_on_their_points(job, site, layout, is_framed):
     page, inside = PAD, {}
     if is_framed:
-        page, inside = framing(cross_site(site.add("/pad", PAD)), "margin:2000px 60px;padding:16px"), {"frame": "iframe"}
+        page, inside = (
+            framing(cross_site(site.add("/pad", PAD)), "margin:2000px 60px;padding:16px"),
+            {"frame": "iframe"},
+        )
     point = {"position": {"x": 60, "y": 30}}
     steps = [
         tap("#pad", **point),
@@ -57,7 +60,9 @@ async def test_taps_and_clicks_land_on_their_points(job, site, layout, is_framed
 
 @pytest.mark.parametrize("layout", ["fitted", "zoomed out"])
 async def test_a_tap_follows_a_link_and_opens_a_popup(job, site, layout):
-    site.add("/popup", LAYOUTS[layout] + "<button onclick='opener.document.title = `told`; window.close()'>Done</button>")
+    site.add(
+        "/popup", LAYOUTS[layout] + "<button onclick='opener.document.title = `told`; window.close()'>Done</button>"
+    )
     site.add("/next", LAYOUTS[layout] + "<button onclick='window.open(`/popup`)'>Open</button>")
     steps = [
         tap("#banner", optional=True, timeout_s=0.2),
