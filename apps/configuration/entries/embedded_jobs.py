@@ -80,7 +80,7 @@ def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: 
 
 
 def validate_references(edit: PolicyEdit, job: JobFields, workload_class: WorkloadClass) -> None:
-    """Check the job's profile, identity and region. Call it once every entry of a file has been written."""
+    """Check a job's or a login's profile, identity and region. Call it once every entry of a file has been written."""
     profile = edit.find(Profile, name, "profile") if (name := job.get("profile")) else workload_class.profile
     admission.require_touch(Work.model_validate({"steps": job.get("steps", [])}), profile)
     if (name := job.get("identity")) and edit.find(Identity, name, "identity").workload_class != workload_class:

@@ -163,9 +163,10 @@ class ClassKind(EntryKind[WorkloadClass]):
         ClassRoute.objects.bulk_create(by_region.values())
 
     def link(self, edit: PolicyEdit, change: EntryChange) -> None:
-        if change.after["representative"] and {"representative", "routes"} & set(change.changed):
-            with prefix_faults("representative"):
-                embedded_jobs.validate_references(edit, change.after["representative"], change.row)
+        for field in ("representative", "login"):
+            if change.after[field] and {field, "routes", "profile"} & set(change.changed):
+                with prefix_faults(field):
+                    embedded_jobs.validate_references(edit, change.after[field], change.row)
         if change.after["profile"] == profile_approvals.DEFAULT_PROFILE and {"profile", "routes"} & set(change.changed):
             if accounts.is_service_account(edit.actor):
                 change.notes.append("A service account approves nothing: a person approves the default profile for it.")
