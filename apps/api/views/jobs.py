@@ -33,7 +33,9 @@ from apps.jobs.models import IS_INCOMPLETE, Job, JobInput, JobState
 
 MAX_WAIT_S = 3600
 
-PREFER = OpenApiParameter("Prefer", str, "header", description="`wait=30` waits up to 30 s for the job to end.")
+PREFER = OpenApiParameter(
+    "Prefer", str, "header", description=f"`wait=30` waits up to 30 s for the job to end. Capped at {MAX_WAIT_S} s."
+)
 IDEMPOTENCY_KEY = OpenApiParameter(
     "Idempotency-Key", str, "header", description="Sending the same job with the same key gives the same job back."
 )

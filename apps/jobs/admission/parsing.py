@@ -24,7 +24,6 @@ from apps.jobspec.validation import list_faults
 from apps.jobspec.work import Work
 
 DEFAULT_CLASS = "default"
-_MAX_WAIT_S = 366 * 24 * 3600
 _MAX_ASSETS = 1000
 _MAX_JSON_VALUES = 1_000_000
 """Per document. A value of three bytes, such as `[],`, takes over twenty times that in memory."""
@@ -69,8 +68,8 @@ class JobRequest(Work):
     """The files that `html` refers to, or that steps upload: a relative name, and the content in base64."""
     timeout_s: Annotated[float, Field(gt=0)] | None = None
     """How long it may run once it has started. By default, the class's."""
-    start_within_s: Annotated[float, Field(gt=0, le=_MAX_WAIT_S)] | None = None
-    """It expires if it has not started by then. By default and at most, the age that the class's queue allows."""
+    start_within_s: Annotated[float, Field(gt=0)] | None = None
+    """It expires if it has not started by then. The class's `queue.max_age_s` is the default, and caps it."""
     not_before: Annotated[AwareDatetime, Field(strict=False), BeforeValidator(_reject_numeric_time)] | None = None
     """It waits until this time."""
     repeatable: bool = False
@@ -149,7 +148,9 @@ def parse_json(text: bytes | str, *place: str) -> Any:
         if next(itertools.islice(separators, _MAX_JSON_VALUES, None), None):
             raise TooLarge(f"The JSON is past the limit of {_MAX_JSON_VALUES:,} values.", *place)
     try:
-        return json.loads(text, object_pairs_hook=_reject_duplicate_keys, parse_constant=_refuse_constant)
+        return json.loads(
+            text, object_pairs_hook=_reject_duplicate_keys, parse_int=_parse_integer, parse_constant=_refuse_constant
+        )
     except RecursionError:
         raise TooLarge(f"The JSON is nested past the limit of {JobLimits.json_depth} levels.", *place) from None
     except ValueError as error:
@@ -163,6 +164,13 @@ def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {key[:100]!r} appears twice in one object")
         members[key] = value
     return members
+
+
+def _parse_integer(text: str) -> int | float:
+    try:
+        return int(text)
+    except ValueError:  # Python refuses thousands of digits. As infinity, the number is refused with its field's path
+        return float(text)
 
 
 def _refuse_constant(name: str) -> None:
