@@ -50,6 +50,28 @@ class ConsoleForm(forms.Form):
         """Remove secrets from the submitted data before the form is rendered again."""
 
 
+class _MultipleFileInput(forms.FileInput):
+    allow_multiple_selected = True
+
+
+class MultipleFileField(forms.FileField):
+    """An optional choice of files, which may be empty ones. Its value maps each file's name to its content."""
+
+    widget = _MultipleFileInput
+
+    def __init__(self, label: str, help_text: str) -> None:
+        super().__init__(label=label, help_text=help_text, required=False, allow_empty_file=True)
+
+    def clean(self, data: Any, initial: Any = None) -> dict[str, bytes]:
+        files = {upload.name: upload.read() for upload in map(super().clean, data or ()) if upload}
+        if len(files) < len(data or ()):
+            raise forms.ValidationError("Two of the files have the same name.")
+        return files
+
+    def has_changed(self, initial: Any, data: Any) -> bool:
+        return bool(data)
+
+
 def reason_field() -> forms.CharField:
     return forms.CharField(required=False, help_text="Optional. The log keeps it, for anyone with a role.")
 

@@ -122,7 +122,7 @@ class JobEntryForm(EntryForm):
         return super()._locate_fault(fault)
 
     def clear_secrets(self) -> None:
-        for name in (f"{path}.recording" for path in self._documents):
+        for name in (f"{path}.{field}" for path in self._documents for field in ("recording", "assets")):
             if self.files and name in self.files and name in self.fields and name not in self.errors:
                 self.add_error(name, "Choose the file again: a browser does not keep it when a form comes back.")
 

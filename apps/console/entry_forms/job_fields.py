@@ -1,5 +1,6 @@
 """Convert between a job in a policy entry and form fields. Options that have no field are preserved unchanged."""
 
+import base64
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from django import forms
 from django.core.files.uploadedfile import UploadedFile
 
+from apps.console.components.forms import MultipleFileField
 from apps.console.entry_forms.schema_fields import JsonField
 from apps.core.errors import Invalid, TooLarge
 from apps.core.rendering.formats import pluralize
@@ -18,7 +20,8 @@ JobData = dict[str, Any]
 _MAX_RECORDING_MB = 1
 _CONDITIONS = ("selector", "text", "url", "script", "ms")
 _WHOLE_PAGE = "whole_page"
-_PAGE_JOB_FIELDS = ("url", "html", "recording", "wait_for", "wait_for.text", "steps")
+_TEXT_FORMATS = ("text", "markdown")
+_PAGE_JOB_FIELDS = ("url", "html", "recording", "wait_for", "wait_for.text", "steps", "assets")
 _RECORDING_HELP = "A file takes the place of the address and of both waits. The text to expect stays."
 OUTPUTS = {
     "": "The default",
@@ -26,6 +29,8 @@ OUTPUTS = {
     _WHOLE_PAGE: "Screenshot of the whole page",
     "pdf": "PDF",
     "content": "HTML, after its scripts have run",
+    "text": "The page as plain text",
+    "markdown": "The page as Markdown",
 }
 
 
@@ -62,6 +67,8 @@ def get_condition(document: dict[str, Any], name: str = "wait_for") -> dict[str,
 def get_output_choice(job: JobData) -> str:
     if not isinstance(output := job.get("output") or "", dict):
         return str(output)
+    if output.get("format") in _TEXT_FORMATS:
+        return str(output["format"])
     return _WHOLE_PAGE if output.get("full_page") else str(output.get("type", ""))
 
 
@@ -117,12 +124,15 @@ def build_fields(
     names = dict.fromkeys([*identities, *filter(None, [job.get("identity")])])
     count = len(get_steps(job))
     has_steps = f"It has {pluralize(count, 'step')}, which only another file or the JSON replaces." if count else ""
+    assets = pluralize(len(job["assets"]), "file") if job.get("assets") else ""
+    has_assets = assets and f"It has {assets}. One of the same name is replaced, and the JSON can remove one."
     other = next((key for key in _CONDITIONS[2:] if key in get_condition(job)), None)
     replaces = f" It replaces the wait for <code>{other}</code> that the job has now." if other else ""
     fields = {
         "url": line_field("Address", "The page that it opens.", "https://shop.example/orders"),
         "html": _HtmlField(label="Or HTML", help_text="A document to open in place of an address.", required=False),
         "recording": recording_field("Steps, from Chrome's Recorder", f"{has_steps} {_RECORDING_HELP}"),
+        "assets": MultipleFileField("Files", f"For its steps to upload, or for its HTML. {has_assets}".strip()),
         "wait_for": line_field(
             "Wait for an element", f"One that is there only once the page is done.{replaces}", "#total"
         ),
@@ -164,23 +174,27 @@ def read_recording(upload: UploadedFile) -> JobData:
 
 def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
     """Return a copy of the job with `changed` applied, which holds only the fields that the user changed."""
-    values, job = to_form_values(job) | dict(changed), dict(job)
+    values, job, had_html = to_form_values(job) | dict(changed), dict(job), bool(job.get("html"))
     if "params" in changed or any(map(changed.get, ("url", "html", "recording"))):
         _drop(job, "params")
     if changed.get("params") is not None:
         _drop(job, "url", "html", "assets", "steps", "recording", "secrets", "wait_for", "headers", "auth", "origins")
         job["params"] = changed["params"]
     if upload := changed.get("recording"):
-        _drop(job, "url", "html", "assets", "steps", "secrets", "wait_for")
+        _drop(job, "url", "html", "steps", "secrets", "wait_for")
         job["recording"] = read_recording(upload)
         if values["steps"] and values["steps"] != _get_expected_text(job):
             job["recording"] |= {"steps": [*get_steps(job), _build_expect_step(job, values["steps"])]}
     if changed.get("url") or changed.get("html") == "":
-        _drop(job, "html", "assets")
+        _drop(job, "html")
     if changed.get("html"):
         _drop(job, "url")
     for name in changed.keys() & {"url", "html", "identity"}:
         set_or_drop(job, name, changed[name])
+    if had_html and not job.get("html") and not _has_upload_step(job):
+        _drop(job, "assets")
+    if changed.get("assets") and isinstance(kept := job.get("assets", {}), dict):
+        job["assets"] = kept | {name: base64.b64encode(data).decode() for name, data in changed["assets"].items()}
     if "output" in changed:
         set_or_drop(job, "output", _merge_output(job.get("output"), changed["output"]))
     waits = {"selector": "wait_for", "text": "wait_for.text"}
@@ -198,6 +212,10 @@ def apply_changes(job: JobData, changed: Mapping[str, Any]) -> JobData:
     return job
 
 
+def _has_upload_step(job: JobData) -> bool:
+    return any(isinstance(step, dict) and step.get("do") == "upload" for step in get_steps(job))
+
+
 def _drop(job: JobData, *names: str) -> None:
     for name in names:
         job.pop(name, None)
@@ -211,6 +229,8 @@ def set_or_drop(job: JobData, name: str, value: Any) -> None:
 
 
 def _merge_output(old: Any, chosen: str) -> Any:
+    if chosen in _TEXT_FORMATS:
+        return {"type": "content", "format": chosen}
     if chosen not in ("screenshot", _WHOLE_PAGE):
         return chosen
     options = dict(old) if isinstance(old, dict) and old.get("type") == "screenshot" else {"type": "screenshot"}

@@ -2,10 +2,12 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 MAX_INLINE_BYTES = 4000
 _EXTENSIONS = {"screenshot": "png", "pdf": "pdf", "content": "html"}
+_FORMAT_EXTENSIONS = {"jpeg": "jpg", "webp": "webp", "text": "txt", "markdown": "md"}
 _WAIT_S = 60
 
 
@@ -15,7 +17,7 @@ class CurlCommand(NamedTuple):
     """The files that the command reads from the current folder."""
 
 
-def build_command(api_url: str, job: dict[str, Any], html: bytes | None) -> CurlCommand:
+def build_command(api_url: str, job: dict[str, Any], html: bytes | None, assets: Sequence[str]) -> CurlCommand:
     """Build a command that uses `$TOKEN`. Its JSON is ASCII, so a terminal neither interprets nor hides any of it."""
     output = job.get("output") or {}
     output = {"type": output} if isinstance(output, str) else output
@@ -29,14 +31,17 @@ def build_command(api_url: str, job: dict[str, Any], html: bytes | None) -> Curl
         job = job | {"html": html.decode(errors="replace")}
     elif html is not None:
         files.append("page.html")
-    body = json.dumps(job)
+    body, is_multipart = json.dumps(job), bool(files or assets)
     if len(body) > 10 * MAX_INLINE_BYTES:
-        parts.append("-F job=@job.json" if files else "-d @job.json")
+        parts.append("-F job=@job.json" if is_multipart else "-d @job.json")
         files.append("job.json")
     else:
-        parts.append(f"--form-string {shlex.quote('job=' + body)}" if files else f"-d {shlex.quote(body)}")
+        parts.append(f"--form-string {shlex.quote('job=' + body)}" if is_multipart else f"-d {shlex.quote(body)}")
     if "page.html" in files:
         parts.append("-F html=@page.html")
+    for name in assets:
+        quoted = '"' + name.replace('"', r"\"") + '"'
+        parts.append(f"-F {shlex.quote(f'assets=@{quoted};filename={quoted}')}")
     if is_capture:
-        parts.append(f"-o output.{'jpg' if output.get('format') == 'jpeg' else _EXTENSIONS[output['type']]}")
+        parts.append(f"-o output.{_FORMAT_EXTENSIONS.get(output.get('format', ''), _EXTENSIONS[output['type']])}")
     return CurlCommand(" \\\n  ".join(parts), files)

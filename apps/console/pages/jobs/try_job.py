@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from django import forms
@@ -12,7 +13,7 @@ from django.urls import reverse
 from django.utils.functional import SimpleLazyObject
 
 from apps.console.components import cells
-from apps.console.components.forms import ConsoleForm, handle_form
+from apps.console.components.forms import ConsoleForm, MultipleFileField, handle_form
 from apps.console.components.rendering import get_user
 from apps.console.components.sections import Code
 from apps.console.entry_forms import job_fields
@@ -28,7 +29,7 @@ from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import DEFAULT_CLASS, Upload, parse_json
 from apps.jobs.models import Job, JobInput, JobState
 from apps.jobs.queue import wait_reasons
-from apps.jobspec.outputs import PAPER_INCHES
+from apps.jobspec.outputs import PAPER_INCHES, PdfMetadata
 from apps.policies import permissions
 from apps.policies.models import Profile, WorkloadClass
 
@@ -39,8 +40,20 @@ _SOURCES = {"url": "A URL", "html": "HTML", "recording": "A recording", "params"
 _DIAGNOSTICS = {"console": "The console", "failed_requests": "Failed requests", "trace": "A trace"}
 _OUTPUTS = {"screenshot": "Screenshot", "pdf": "PDF", "content": "Content", "": "Nothing"}
 _PAPERS = {"": "The page's own, or A4"} | {paper: paper for paper in PAPER_INCHES}
-_OUTPUT_OPTIONS = {"screenshot": ["output.full_page"], "pdf": ["output.format", "output.landscape"]}
+_IMAGE_FORMATS = {"": "PNG", "jpeg": "JPEG", "webp": "WebP"}
+_CONTENT_FORMATS = {"": "HTML", "text": "Plain text", "markdown": "Markdown"}
+_PDF_FLAGS = {
+    "output.landscape": "Landscape",
+    "output.single_page": "One long page",
+    "output.tagged": "Tags for screen readers",
+    "output.outline": "Bookmarks for the headings",
+}
+_METADATA = {f"output.metadata.{name}": f"PDF {name}" for name in PdfMetadata.model_fields}
+_OUTPUT_OPTIONS = {"screenshot": ["output.full_page"], "pdf": ["output.format", *_PDF_FLAGS, *_METADATA]}
+_FORMAT_FIELDS = {"screenshot": "image_format", "content": "content_format"}
+"""Each sets `output.format`, which is the name of the field for a PDF's paper."""
 _ADVANCED_FIELDS = ["wait_for", "timeout_s", "viewport.width", "viewport.height", "profile", "identity", "diagnostics"]
+_MORE_OPTIONS = [*_ADVANCED_FIELDS, "without_javascript", *_METADATA]
 _MAX_HTML_BYTES = 200_000
 
 
@@ -79,10 +92,17 @@ class TryJobForm(ConsoleForm):
             ),
             "params": job_fields.params_field("Params"),
             "output.type": forms.ChoiceField(label="Capture", required=False, choices=_OUTPUTS, widget=radios),
+            "image_format": forms.ChoiceField(label="Format", required=False, choices=_IMAGE_FORMATS),
+            "content_format": forms.ChoiceField(label="Format", required=False, choices=_CONTENT_FORMATS),
             "output.full_page": forms.BooleanField(label="The whole page", required=False),
             "output.format": forms.ChoiceField(label="Paper", required=False, choices=_PAPERS),
-            "output.landscape": forms.BooleanField(label="Landscape", required=False),
+            **{name: forms.BooleanField(label=label, required=False) for name, label in _PDF_FLAGS.items()},
+            **{name: forms.CharField(label=label, required=False) for name, label in _METADATA.items()},
             "steps": _textarea_field("Steps", 3, _STEP_EXAMPLE, help_text=_STEPS_HELP),
+            "assets": MultipleFileField(
+                "Files", "Optional. For steps to upload, or for the HTML. Choose them for each run."
+            ),
+            "without_javascript": forms.BooleanField(label="Turn JavaScript off", required=False),
             "wait_for": forms.CharField(label="Wait for a selector", required=False),
             "timeout_s": forms.FloatField(label="Timeout, in seconds", required=False),
             "viewport.width": forms.IntegerField(label="Window's width", required=False),
@@ -109,10 +129,10 @@ class TryJobForm(ConsoleForm):
         )
 
     def basic_fields(self) -> list[forms.BoundField]:
-        return [field for field in self if field.name not in _ADVANCED_FIELDS]
+        return [field for field in self if field.name not in _MORE_OPTIONS]
 
     def advanced_fields(self) -> list[forms.BoundField]:
-        return [self[name] for name in _ADVANCED_FIELDS]
+        return [self[name] for name in _MORE_OPTIONS]
 
     def uses_advanced_fields(self) -> bool:
         return any(field.value() or field.errors for field in self.advanced_fields())
@@ -127,8 +147,12 @@ class TryJobForm(ConsoleForm):
         job: dict[str, Any] = {}
         for name in ["class", source, "output.type", *_OUTPUT_OPTIONS.get(output, ()), *_ADVANCED_FIELDS]:
             if typed[name] not in ("", None, []) and typed[name] is not False:
-                part, _, option = name.rpartition(".")
-                (job.setdefault(part, {}) if part else job)[option] = typed[name]
+                *parts, option = name.split(".")
+                reduce(lambda parent, part: parent.setdefault(part, {}), parts, job)[option] = typed[name]
+        if chosen_format := typed.get(_FORMAT_FIELDS.get(output, "")):
+            job["output"]["format"] = chosen_format
+        if typed["without_javascript"]:
+            job["javascript"] = False
         if source == "html":
             job["html"] = job["html"].replace("\r\n", "\n")
         if source == "recording":
@@ -156,10 +180,14 @@ def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
     values = {"output.type": ""} | sent
     for part in ("output", "viewport"):
         values |= {f"{part}.{name}": value for name, value in (sent.get(part) or {}).items()}
+    values |= {f"output.metadata.{name}": value for name, value in (values.get("output.metadata") or {}).items()}
+    if format_field := _FORMAT_FIELDS.get(values["output.type"]):
+        values[format_field] = values.pop("output.format", "")
     steps, opens = sent.get("steps") or [], "url" if html is None else "html"
     return values | {
         "source": next((source for source in ("recording", "params") if sent.get(source) is not None), opens),
         "recording": None,
+        "without_javascript": sent.get("javascript") is False,
         "html": html.decode(errors="replace") if html and len(html) <= _MAX_HTML_BYTES else "",
         "steps": "[" + ",\n ".join(map(json.dumps, steps)) + "]" if steps else "",
         "wait_for": (sent.get("wait_for") or {}).get("selector"),
@@ -168,10 +196,13 @@ def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
 
 def _curl_section(request: HttpRequest, sent: dict[str, Any], stored: JobInput, html: bytes | None) -> Code:
     api_url = request.build_absolute_uri(reverse("job-list")).removesuffix("jobs")
-    command = curl_command.build_command(api_url, sent, html)
+    assets = list(stored.summary().get("asset_bytes", ()))
+    command = curl_command.build_command(api_url, sent, html, assets)
     notes = [cells.spaced("Set", cells.code("TOKEN"), "to", cells.anchor(cells.url(Token), "an API token."))]
     if command.files:
         notes.append(f"Save what you sent as {' and '.join(command.files)}, since it is too long to show here.")
+    if assets:
+        notes.append("Run it in the folder that has the job's files.")
     if any(sent[name] != value for name, value in stored.work.items()):
         notes.append("Put the credentials back in place of ***.")
     return Code("The same from a shell", command.text, cells.spaced(*notes), can_copy=True)
@@ -189,7 +220,8 @@ def _result_sections(user: User, job: Job) -> Iterator[Section]:
 
 def _handle_form(request: HttpRequest, form: TryJobForm, **context: Any) -> HttpResponse:
     def submit(form: TryJobForm) -> HttpResponse:
-        upload = Upload(form.build_job(), int(request.META.get("CONTENT_LENGTH") or 0))
+        assets = {} if form.cleaned_data["source"] == "params" else form.cleaned_data["assets"]
+        upload = Upload(form.build_job(), int(request.META.get("CONTENT_LENGTH") or 0), assets=assets)
         return redirect(f"{cells.object_url(admission.submit(get_user(request), upload), 'tried')}#sections")
 
     return handle_form(request, form, submit, title="Try a job", crumbs=(), **context)

@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+from django.core.files.uploadedfile import SimpleUploadedFile
 
 from apps.jobs.models import RecurringJob
 from apps.policies.models import WorkloadClass
@@ -46,6 +47,7 @@ def unfolded(page):
         ({"html": "<p>\r\n"}, {"html": "<p>\n"}),
         ({"output": "whole_page"}, {"output": INTRICATE["output"] | {"full_page": True}}),
         ({"output": "pdf"}, {"output": "pdf"}),
+        ({"output": "markdown"}, {"output": {"type": "content", "format": "markdown"}}),
         ({"steps": "Thanks"}, {"steps": [*INTRICATE["steps"], {"do": "expect", "text": "Thanks"}]}),
     ],
     ids=str,
@@ -61,6 +63,13 @@ def test_an_expected_text_is_replaced_and_removed_and_headers_are_kept(console):
     assert first == job | {"steps": [{"do": "expect", "text": "One"}]}
     assert job_after(console, first, {"steps": "Two"}) == job | {"steps": [{"do": "expect", "text": "Two"}]}
     assert job_after(console, first, {"steps": ""}) == job
+
+
+def test_a_chosen_file_replaces_the_asset_of_its_name_and_another_address_keeps_the_rest(console):
+    steps = [{"do": "upload", "selector": "input", "files": ["a.csv", "b.csv"]}]
+    job = {"url": PAGE, "steps": steps, "assets": {"a.csv": "YQ==", "b.csv": "YQ=="}}
+    typed = {"url": PAGE + "2", "assets": SimpleUploadedFile("b.csv", b"b")}
+    assert job_after(console, job, typed) == job | {"url": PAGE + "2", "assets": {"a.csv": "YQ==", "b.csv": "Yg=="}}
 
 
 def test_nothing_of_the_bundled_job_is_carried_into_ones_own(console):

@@ -7,6 +7,7 @@ import re
 import subprocess
 
 import pytest
+from django.core.files.uploadedfile import SimpleUploadedFile
 
 from apps.jobs.models import Job
 from apps.jobs.scheduling import claims
@@ -94,6 +95,31 @@ def test_a_login_in_an_address_is_neither_shown_nor_replaced_by_its_mask(console
     assert "hunter2" not in page.text
     assert "Put the credentials back" in page_text(page)
     assert field_errors(console.send(page)).keys() == {"url"}
+
+
+def test_files_are_sent_with_the_job_and_by_the_curl_line(console):
+    steps = json.dumps([{"do": "upload", "selector": "input", "files": ["a;b é.csv", "empty.txt"]}])
+    files = [SimpleUploadedFile("a;b é.csv", b"1,2"), SimpleUploadedFile("empty.txt", b"")]
+    page = tried(console, {"source": "url", "url": PAGE, "steps": steps, "assets": files})
+    assert Job.objects.get().input.read_assets() == {"a;b é.csv": b"1,2", "empty.txt": b""}
+    assert {"--form-string", 'assets=@"a;b é.csv";filename="a;b é.csv"'} <= set(curl_arguments(page))
+    assert "no asset named" in field_errors(console.send(page))["steps"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "saved_as"),
+    [
+        ("screenshot", {"format": "webp"}, "output.webp"),
+        ("content", {"format": "markdown"}, "output.md"),
+        ("pdf", {"tagged": True, "metadata": {"author": "Accounts"}}, "output.pdf"),
+    ],
+)
+def test_each_output_takes_its_own_options_and_shows_them_again(console, kind, options, saved_as):
+    typed = {"image_format": "webp", "content_format": "markdown", "output.metadata.author": "Accounts"}
+    page = tried(console, typed | {"output.type": kind, "output.tagged": "on", "without_javascript": "on"})
+    assert (curl_arguments(page)[-1], console.send(page).status_code) == (saved_as, 302)
+    wanted = {"output": {"type": kind} | options, "javascript": False}
+    assert [job.input.work for job in Job.objects.all()] == [wanted] * 2
 
 
 def test_a_recording_is_uploaded(console):
