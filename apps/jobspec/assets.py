@@ -11,7 +11,7 @@ from apps.jobspec.work import Work
 
 def normalize_name(name: str) -> str:
     """Return the name under which an asset is stored. Raise Invalid if it is not a relative path."""
-    path = _to_relative_path(name)
+    path = to_relative_path(name)
     if path.partition("/")[0] in ("", ".", "..") or len(path) > 1024 or re.search("[\0-\x1f\ud800-\udfff]", path):
         raise Invalid("An asset's name is a relative path without `..`, such as img/logo.png.", "assets", name[:100])
     return path
@@ -19,7 +19,7 @@ def normalize_name(name: str) -> str:
 
 def get_file_name(name: str) -> str:
     """Return an asset's name without its folders, which is the name that a site receives."""
-    return posixpath.basename(_to_relative_path(name))
+    return posixpath.basename(to_relative_path(name))
 
 
 def select_uploads(work: Work, assets: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -28,7 +28,7 @@ def select_uploads(work: Work, assets: Mapping[str, bytes]) -> dict[str, bytes]:
     by_name = {unicodedata.normalize("NFC", name): data for name, data in assets.items()} | dict(assets)
     uploads = {}
     for _, name in work.uploads:
-        path = _to_relative_path(name)
+        path = to_relative_path(name)
         if (data := by_name.get(path, by_name.get(unicodedata.normalize("NFC", path)))) is not None:
             uploads[name] = data
     return uploads
@@ -42,5 +42,5 @@ def require_uploads(work: Work, assets: Mapping[str, bytes]) -> None:
             raise Invalid(f"The job has no asset named {name[:100]!r} to upload. Send the file in `assets`.", *place)
 
 
-def _to_relative_path(name: str) -> str:
+def to_relative_path(name: str) -> str:
     return posixpath.normpath(name.replace("\\", "/")).lstrip("/")

@@ -124,8 +124,8 @@ class Client:
     def pdf(self, job: Request, **options: Any) -> bytes:
         return self._fetch(self._capture("pdf", job, options), httpx.Response.read)
 
-    def content(self, job: Request) -> bytes:
-        return self._fetch(self._capture("content", job, {}), httpx.Response.read)
+    def content(self, job: Request, **options: Any) -> bytes:
+        return self._fetch(self._capture("content", job, options), httpx.Response.read)
 
     def read(self, source: Job | Artifact) -> bytes:
         """Return the content of an artifact, or of a job's output."""

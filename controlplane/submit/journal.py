@@ -5,6 +5,7 @@ journal's random first line, so the server recognises an accepted job even if th
 """
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from apps.core.errors import Conflict
+from apps.core.errors import Conflict, Invalid
 from apps.core.system import files
 from controlplane.client.atomic_write import TEMPORARY_FILE_PATTERN
 
@@ -24,10 +25,20 @@ FILE_NAME = "loadline-journal.jsonl"
 def fingerprint_jobs(jobs: Iterable[dict[str, Any]]) -> Iterator[str]:
     """Yield a fingerprint for each job. A job that is listed twice runs twice, so its two fingerprints differ."""
     seen: Counter[str] = Counter()
+    digest_file = functools.cache(_digest_file)
     for job in jobs:
-        text = json.dumps(job, sort_keys=True)
+        text = json.dumps(job, sort_keys=True, default=digest_file)
         seen[text] += 1
         yield hashlib.sha256(f"{seen[text]} {text}".encode()).hexdigest()[:32]
+
+
+def _digest_file(path: Path) -> str:
+    """Identify a file from `--assets` by its content, so that a job whose file has changed is a new job."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise Invalid(f"Cannot read {path}: {error.strerror}.", "--assets") from None
 
 
 class Journal:

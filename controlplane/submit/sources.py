@@ -1,24 +1,29 @@
 """Turn the URL or file and the options of `loadline submit` into a job or a list of jobs."""
 
-import itertools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from apps.core.errors import Invalid, Refusal, TooLarge
+from apps.core.errors import Invalid, Refusal
 from apps.jobs.admission.parsing import parse_json, with_output
 from controlplane.submit import list_parsing
+from controlplane.submit.asset_folder import with_assets
 from controlplane.submit.list_parsing import ListedJob
 
 OUTPUTS: dict[str, dict[str, str]] = {
     "png": {"type": "screenshot", "format": "png"},
     "jpg": {"type": "screenshot", "format": "jpeg"},
     "jpeg": {"type": "screenshot", "format": "jpeg"},
+    "webp": {"type": "screenshot", "format": "webp"},
     "pdf": {"type": "pdf"},
     "html": {"type": "content"},
     "htm": {"type": "content"},
+    "txt": {"type": "content", "format": "text"},
+    "text": {"type": "content", "format": "text"},
+    "md": {"type": "content", "format": "markdown"},
+    "markdown": {"type": "content", "format": "markdown"},
 }
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 _LIST_PARSERS = {
@@ -28,7 +33,6 @@ _LIST_PARSERS = {
     ".ndjson": list_parsing.parse_json_lines,
 }
 _SUFFIXES = (*_HTML_SUFFIXES, ".json", *_LIST_PARSERS)
-_MAX_ASSETS = 1000
 
 
 def read(source: str) -> dict[str, Any] | list[ListedJob]:
@@ -63,35 +67,17 @@ def get_extension(path: Path) -> str:
 def apply_options(job: dict[str, Any], overrides: dict[str, Any], output_type: str | None) -> dict[str, Any]:
     """Return the job with the command line's options applied. They override the file's fields."""
     job = job | overrides
+    if output_type in ("html", "htm"):
+        # This only refuses another format. Adding the default one would make a list's journal see a new job.
+        with_output(job, {"type": "content", "format": "html"})
     return with_output(job, OUTPUTS[output_type]) if output_type else job
 
 
 def apply_options_to_list(
-    entries: list[ListedJob], overrides: dict[str, Any], output_type: str | None
+    entries: list[ListedJob], overrides: dict[str, Any], output_type: str | None, assets: Path | None
 ) -> Iterator[ListedJob]:
     for line, job in entries:
         try:
-            yield ListedJob(line, apply_options(job, overrides, output_type))
+            yield ListedJob(line, with_assets(apply_options(job, overrides, output_type), assets))
         except Refusal as refusal:
             raise Invalid(str(refusal), f"line {line}") from None
-
-
-def with_assets(job: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if not folder.is_dir():
-        raise Invalid(f"There is no folder {folder}.", "--assets")
-    files = itertools.islice(_list_visible_files(folder), _MAX_ASSETS + 1)
-    assets = {file.relative_to(folder).as_posix(): file for file in files}
-    if len(assets) > _MAX_ASSETS:
-        raise TooLarge(f"There are more than the limit of {_MAX_ASSETS} assets.", "--assets")
-    if not isinstance(own := job.get("assets", {}), dict):
-        return job  # the server reports the invalid field
-    if duplicates := own.keys() & assets.keys():
-        raise Invalid(f"The job has an asset named {min(duplicates)!r} too.", "--assets")
-    return job | {"assets": own | assets}
-
-
-def _list_visible_files(folder: Path) -> Iterator[Path]:
-    """Yield the folder's files, except hidden ones: it is often a project, with its `.git` and `.env`."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        yield from filter(Path.is_file, (Path(parent, name) for name in names if not name.startswith(".")))

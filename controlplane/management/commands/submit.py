@@ -14,6 +14,7 @@ from apps.jobs.admission.parsing import parse_json
 from controlplane.client import Client, LoadlineError
 from controlplane.client.client import DEFAULT_IN_FLIGHT
 from controlplane.submit import job_list, progress, results, single_job, sources
+from controlplane.submit.asset_folder import with_assets
 from controlplane.submit.journal import Journal
 from controlplane.submit.list_parsing import ListedJob
 from controlplane.submit.progress import print_line
@@ -42,9 +43,21 @@ class Command(BaseCommand):
             help="an address, an .html file, a job or a Recorder export as .json; or a list: .txt, .csv, .json, "
             ".jsonl, or - for standard input",
         )
-        add("-o", "--output", type=Path, metavar="PATH", help="a .png, .jpg, .pdf or .html file; for a list, a folder")
-        add("--type", choices=sources.OUTPUTS, type=str.lower, metavar="TYPE", help="png, jpg, pdf or html")
-        add("--assets", type=Path, metavar="DIR", help="the files that the HTML refers to")
+        add(
+            "-o",
+            "--output",
+            type=Path,
+            metavar="PATH",
+            help="a file with a TYPE as its extension; for a list, a folder",
+        )
+        add(
+            "--type",
+            choices=sources.OUTPUTS,
+            type=str.lower,
+            metavar="TYPE",
+            help="png, jpg, webp, pdf, html, txt or md",
+        )
+        add("--assets", type=Path, metavar="DIR", help="the files that the HTML refers to, or that steps upload")
         for name in _NAME_OPTIONS:
             add(f"--{name}", metavar="NAME")
         secret_help = "type the identity's secret NAME in a recording's step, given by its number or a selector"
@@ -78,18 +91,19 @@ class Command(BaseCommand):
             raise Invalid("Give a URL or a file, or --params for a class's Python function.")
         if (options["patience"] or 0) < 0:
             raise Invalid("Must be 0 or more.", "--patience")
+        if options["assets"] and not options["assets"].is_dir():
+            raise Invalid(f"There is no folder {options['assets']}.", "--assets")
         source = {} if options["source"] is None else sources.read(options["source"])
         if isinstance(source, list):
-            self._submit_list(list(sources.apply_options_to_list(source, overrides, options["type"])), options)
+            entries = sources.apply_options_to_list(source, overrides, options["type"], options["assets"])
+            self._submit_list(list(entries), options)
         else:
             self._submit_one(source, overrides, options)
 
     def _submit_one(self, fields: dict[str, Any], overrides: dict[str, Any], options: dict[str, Any]) -> None:
         if options["retry_failed"]:
             raise Invalid("It is for a list. One job runs each time that it is submitted.", "--retry-failed")
-        fields = sources.apply_options(fields, overrides, _get_output_type(options))
-        if options["assets"]:
-            fields = sources.with_assets(fields, options["assets"])
+        fields = with_assets(sources.apply_options(fields, overrides, _get_output_type(options)), options["assets"])
         with _open_client(options, _PATIENCE_S) as client:
             job = single_job.submit(client, fields)
             self._job_id = job.id
@@ -108,8 +122,6 @@ class Command(BaseCommand):
         print_line(f"The job {job.id} succeeded{caveat}.")
 
     def _submit_list(self, entries: list[ListedJob], options: dict[str, Any]) -> None:
-        if options["assets"]:
-            raise Invalid("It is for one document. In a list, each job has its own `assets`.", "--assets")
         if not 0 < options["in_flight"] <= _MAX_IN_FLIGHT:
             raise Invalid(f"Must be from 1 to {_MAX_IN_FLIGHT}.", "--in-flight")
         folder = _get_output_folder(options)

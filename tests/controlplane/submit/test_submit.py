@@ -13,9 +13,11 @@ from apps.core.errors import Conflict, Invalid, Refusal
 from controlplane.client import Artifact
 from controlplane.management.commands import submit
 from controlplane.submit import journal, sources
+from controlplane.submit.asset_folder import with_assets
 from controlplane.submit.job_list import ListItem
 from tests.controlplane.client.test_client import TOKEN, with_warnings
 from tests.support.commands import command
+from tests.support.factories.recordings import change, export
 
 A, B = "https://a.example/x?q=1#top", "https://b.example/"
 EXPORT = {"title": "Checkout", "steps": [{"type": "navigate", "url": A}]}
@@ -185,3 +187,30 @@ def test_an_incomplete_capture_is_saved_and_reported_also_by_a_later_run(read, s
     assert capsys.readouterr().err.endswith(" (may be incomplete)\n")
     again = json.loads(command("submit", "urls.txt", "--json", *server))
     assert (again["earlier"], again["incomplete"], again["jobs"][0]["incomplete"]) == (1, 1, True)
+
+
+def test_a_job_without_html_gets_only_the_visible_files_that_it_uploads(tmp_path):
+    folder = tmp_path / "files"
+    (folder / "out").mkdir(parents=True)
+    for name in ("out/Ma\u0308rz.csv", "cv.pdf", "other.txt", ".env", "../outside.txt"):
+        (folder / name).write_text(name)
+    names = ["./out/März.csv", ".env", "../outside.txt", str(tmp_path / "outside.txt"), "out", "x" * 300, "a\0"]
+    steps = [{"do": "upload", "selector": "input", "files": names}]
+    (file,) = with_assets({"url": A, "steps": steps}, folder)["assets"].values()
+    assert file.read_text() == "out/Ma\u0308rz.csv"
+    recording = export(change("C:\\fakepath\\cv.pdf", "input"))
+    assert with_assets({"recording": recording}, folder)["assets"] == {"cv.pdf": folder / "cv.pdf"}
+    assert with_assets({"url": A, "steps": "nonsense"}, folder) == {"url": A, "steps": "nonsense"}
+
+
+def test_a_job_whose_file_has_changed_is_a_new_job(tmp_path):
+    def fingerprint(content):
+        (tmp_path / "a.csv").write_text(content)
+        return list(journal.fingerprint_jobs([{"url": A, "assets": {"a.csv": tmp_path / "a.csv"}}]))
+
+    assert fingerprint("1") == fingerprint("1") != fingerprint("2")
+
+
+def test_markdown_is_not_saved_as_html():
+    with pytest.raises(Invalid, match=r"output\.format: Must be 'html'"):
+        sources.apply_options({"url": A, "output": {"format": "markdown"}}, {}, "html")

@@ -99,6 +99,35 @@ def test_it_saves_the_output_that_the_files_name_asks_for(system, site, remote):
     assert [Image.open(system.root / file).format for file in printed["files"]] == ["PNG"]
 
 
+def test_the_command_and_the_client_ask_for_webp_text_and_markdown(system, site, remote, token):
+    system.cli("submit", site.url("/red"), "-o", "red.webp", env=remote)
+    assert Image.open(system.root / "red.webp").format == "WEBP"
+    system.cli("submit", site.url("/red"), "-o", "red.md", env=remote)
+    assert (system.root / "red.md").read_text().strip() == "# Quarterly report"
+    with Client(system.url, token) as client:
+        assert client.content(site.url("/red"), format="text").strip() == b"Quarterly report"
+
+
+def test_each_job_of_a_list_uploads_its_own_file(system, site, remote):
+    form = "<form method=post action=/sent enctype=multipart/form-data><input type=file name=f onchange=form.submit()>"
+    url, files = site.add("/form", form), {"März.csv": b"a,b", "empty.txt": b""}
+    site.add("/sent", "<h1>Thanks</h1>")
+    (system.root / "outbox").mkdir()
+    for name, data in files.items():
+        (system.root / "outbox" / name).write_bytes(data)
+    jobs = [{"url": url, "steps": [{"do": "upload", "selector": "input", "files": [name]}]} for name in files]
+    (system.root / "uploads.json").write_text(json.dumps(jobs))
+    system.cli("submit", "uploads.json", "--assets", "outbox", "--type", "txt", env=remote)
+    assert [path.read_text().strip() for path in (system.root / "uploads-output").glob("*.txt")] == ["Thanks"] * 2
+    parts = sorted(
+        visit.body.decode().partition("filename=")[2].partition("\r\n--")[0] for visit in site.visits_to("/sent")
+    )
+    assert parts == [
+        '"März.csv"\r\nContent-Type: text/csv\r\n\r\na,b',
+        '"empty.txt"\r\nContent-Type: text/plain\r\n\r\n',
+    ]
+
+
 def test_it_fails_with_the_cause_and_keeps_the_file_that_was_there(system, site, other_site, remote):
     (system.root / "kept.png").write_bytes(b"earlier")
     (system.root / "large").mkdir()
