@@ -186,7 +186,7 @@ class StepsExecutor(AttachedExecutor):
             while not await target.is_enabled():
                 await asyncio.sleep(conditions.POLL_S)
         else:
-            async with frame.page.expect_file_chooser() as opened:
+            async with uploads.replace_file_picker(frame), frame.page.expect_file_chooser() as opened:
                 await pointer.click(target, frame)
                 self._awaited, self._target = f"a file chooser to open after the click on `{step.selector}`", None
             file_input = (await opened.value).element

@@ -28,6 +28,17 @@ DETACHED_INPUT = """<button id=it type=button onclick="
   const input = Object.assign(document.createElement('input'), {type: 'file', name: 'file', multiple: true});
   input.onchange = () => { form.append(input); form.submit(); };
   setTimeout(() => input.click(), 50)">Choose</button>"""
+FILE_PICKER = """<input id=f type=file name=file multiple hidden><button id=it type=button onclick="
+  showOpenFilePicker({multiple: true}).then(async handles => {
+    const chosen = new DataTransfer();
+    for (const handle of handles) chosen.items.add(await handle.getFile());
+    f.files = chosen.files, form.submit();
+  })">Choose</button>"""
+
+
+@pytest.fixture(scope="module")
+def chromium_path(each_build):
+    return each_build
 
 
 @pytest.fixture
@@ -66,8 +77,9 @@ def received(site):
         f"<input id=it type=file name=file multiple disabled {SEND_ON_CHANGE}>"
         "<script>setTimeout(() => it.disabled = false, 700)</script>",
         DETACHED_INPUT,
+        FILE_PICKER,
     ],
-    ids=["input", "hidden", "label", "inside a label", "enabled later", "chooser"],
+    ids=["input", "hidden", "label", "inside a label", "enabled later", "chooser", "showOpenFilePicker"],
 )
 async def test_the_site_receives_each_files_name_type_and_bytes(job, site, content):
     outcome = await job(form(content), steps=[upload("#it"), evaluate("location.pathname")])
