@@ -42,6 +42,11 @@ class Windows:
     async def set_viewport(self, step: RecordedViewport) -> None:
         await self._emulate(self.current, step)
 
+    async def disable_mobile_layout(self) -> None:
+        """Switch to the desktop layout for the output, unless the profile is mobile too."""
+        if (step := self._viewports.get(self.current)) and step.is_mobile and not self._spec.device.mobile:
+            await self.set_viewport(step.model_copy(update={"is_mobile": False}))
+
     async def _emulate(self, window: Window, step: RecordedViewport) -> None:
         """Apply a recorded device. The job's own viewport and scale override the recorded ones."""
         self._viewports[window] = step
@@ -52,11 +57,11 @@ class Windows:
         if step.is_landscape or step.is_mobile:
             kind, angle = ("landscapePrimary", 90) if step.is_landscape else ("portraitPrimary", 0)
             metrics["screenOrientation"] = {"type": kind, "angle": angle}
+        window.tab.context.touch.set_enabled(step.has_touch or device.touch)
         await window.tab.page.set_metrics(metrics)
-        await window.tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": step.has_touch})
 
 
 async def restore_device(tab: Tab) -> None:
     """Undo a recording's `setViewport`."""
+    tab.context.touch.set_enabled(tab.context.device.touch)
     await tab.page.set_metrics(emulation.build_metrics(tab.context.device))
-    await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": tab.context.device.touch})

@@ -5,7 +5,7 @@ import pytest
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.attempt import DeviceProfile
 from tests.apps.browser.automation.test_pointer import PAD, cross_site, equal, framing
-from tests.apps.browser.support import click, evaluate, result
+from tests.apps.browser.support import click, evaluate, picture, result
 from tests.support.factories.recordings import export, navigate, on, viewport
 
 PHONE = DeviceProfile(width=390, height=700, scale=3, mobile=True, touch=True)
@@ -26,7 +26,7 @@ def chromium_path(each_build):
 @pytest.fixture
 def job(job, site):
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
-    return lambda *page, **fields: job(*page, route=route, **{"device": PHONE, "timeout_s": 20} | fields)
+    return lambda *page, **fields: job(*page, route=route, **{"device": PHONE} | fields)
 
 
 def tap(selector, **more):
@@ -77,6 +77,12 @@ async def test_a_tap_follows_a_link_and_opens_a_popup(job, site, layout):
     assert result(outcome) == {"followed": "/next", "popup": ["/popup", True]}
 
 
+async def test_a_tap_follows_a_link_without_javascript(job, site):
+    site.add("/next", "Next")
+    outcome = await job("<a href=/next>On</a>", javascript=False, steps=[tap("a"), evaluate("location.pathname")])
+    assert result(outcome) == {"value": "/next"}
+
+
 async def test_a_tap_ends_when_the_page_cancels_its_click(job):
     page = "<p ontouchend='event.preventDefault(); document.title += `touch`' onclick='document.title += `click`'>Pad"
     assert result(await job(page, steps=[tap("p"), evaluate("document.title")])) == {"value": "touch"}
@@ -90,14 +96,20 @@ async def test_a_recorded_double_tap_is_a_double_click(job, layout):
 
 
 @pytest.mark.parametrize("is_phone", [True, False])
-async def test_a_recordings_device_replaces_the_profiles_in_the_page_and_its_frames(job, site, is_phone):
+async def test_a_recordings_device_sets_the_layout_and_adds_touch_to_the_page_and_its_frames(job, site, is_phone):
     inner = cross_site(site.add("/inner", "<p>Inner"))
     has_touch = "[navigator.maxTouchPoints > 0, matchMedia('(pointer: coarse)').matches]"
     recording = export(
         viewport(400, 600, isMobile=is_phone, hasTouch=is_phone),
         navigate(site.add("/", framing(inner))),
         equal("[document.documentElement.clientWidth]", [980 if is_phone else 400]),
-        equal(has_touch, [is_phone] * 2),
-        equal(has_touch, [is_phone] * 2, target=inner),
+        equal(has_touch, [True, True]),
+        equal(has_touch, [True, True], target=inner),
     )
     result(await job(recording=recording, device=DeviceProfile() if is_phone else PHONE))
+
+
+async def test_on_a_mobile_profile_a_recordings_output_keeps_the_phones_layout(job):
+    recording = export(viewport(300, 500, isMobile=True, hasTouch=True))
+    outcome = await job("<p>Wide", recording=recording, output={"type": "screenshot", "full_page": True})
+    assert picture(outcome).width == 980

@@ -36,11 +36,6 @@ FILE_PICKER = """<input id=f type=file name=file multiple hidden><button id=it t
   })">Choose</button>"""
 
 
-@pytest.fixture(scope="module")
-def chromium_path(each_build):
-    return each_build
-
-
 @pytest.fixture
 def job(job, site):
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
@@ -93,6 +88,12 @@ async def test_files_are_uploaded_in_another_sites_frame(job, site, content):
     inner = site.add("/inner", form(content)).replace("127.0.0.1", "localhost")
     steps = [upload("#it", frame="iframe"), {"do": "wait_for", "frame": "iframe", "text": "Received"}]
     result(await job(f"<iframe src={inner}></iframe>", steps=steps))
+    assert received(site) == RECEIVED
+
+
+async def test_files_are_uploaded_without_javascript(job, site):
+    page = form("<label><b>Files</b><input type=file name=file multiple hidden></label><button>Send</button>")
+    result(await job(page, javascript=False, steps=[upload("b"), click("button")]))
     assert received(site) == RECEIVED
 
 
