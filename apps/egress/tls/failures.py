@@ -70,7 +70,7 @@ def bad_certificate(server: str, route: str, refused: RefusedCertificate, browse
     elif details and details.subject == details.issuer:
         reason, advice = "it is self-signed", f"To trust it, add the certificate itself to {setting}."
     else:
-        reason = "its issuer is an unknown authority"
+        reason = "it comes from an unknown authority"
         advice = f"To trust it, add that authority's certificate to {setting}."
     issuer = f" Its issuer is “{details.issuer}”." if details else ""
     message = (
