@@ -1,10 +1,11 @@
-"""Readable summaries of the jobs and logins that policy entries contain."""
+"""Readable summaries of the jobs, logins and certificates that policy entries contain."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from apps.console.components import cells
 from apps.console.entry_forms import job_fields, login_fields, step_data
+from apps.egress.tls import trusted_cas
 from apps.jobs.trials.services import BUNDLED_JOB
 
 _MAX_STEPS = 12
@@ -67,8 +68,14 @@ def summarise_login(login: login_fields.LoginData) -> FieldSummary:
     return FieldSummary(facts, is_plain and not more, cells.stacked([*lines, *more]))
 
 
+def summarise_trusted_cas(text: str) -> FieldSummary:
+    lines = trusted_cas.describe(text)
+    return FieldSummary({"Trusted CAs": len(lines)}, True, cells.stacked(lines))
+
+
 BY_FIELD: dict[str, Callable[[Any], FieldSummary]] = {
     "representative": summarise_job,
     "job": summarise_job,
     "login": summarise_login,
+    "trusted_cas": summarise_trusted_cas,
 }

@@ -30,6 +30,8 @@ HANDSHAKE_TIMEOUT_S = 12.0
 INSPECT_TIMEOUT_S = 3.0
 MAX_TARGETS = 1000
 
+_ANY_HOST = "gate.invalid"  # for a certificate that is never sent
+
 
 class _SiteStream(TlsStream):
     """Reports a site that refuses the client after the handshake, as it does in TLS 1.3 or by renegotiating."""
@@ -59,7 +61,7 @@ class TlsInterceptor:
         self._authority: GateAuthority | None = None
         self._client_certificates: dict[Target, ClientCertificate] = {}
         self._passed_through: dict[Target, RefusedCertificate | Failure] = {}
-        """The sites that the gate could not verify, and why. The browser verifies them instead."""
+        """The sites that the gate could not verify, and why. A site whose certificate it refused is not tried again."""
         self._inspected: dict[Target, RefusedCertificate] = {}
         self._failures: dict[Target, Failure] = {}
         """Why a site's last connection ended without a response."""
@@ -72,13 +74,14 @@ class TlsInterceptor:
 
     async def relay(self, browser: Stream, site: Stream, target: Target) -> None:
         """Copy between the browser and a site that has just been connected, until the browser disconnects."""
-        may_be_private = self._rules.trusted_cas and target not in self._passed_through
+        is_refused = isinstance(self._passed_through.get(target), RefusedCertificate)
+        may_be_private = self._rules.trusted_cas and not is_refused
         is_candidate = may_be_private or target in self._client_certificates
         if not (self._authority and is_candidate and await _starts_tls(browser, site)):
             await relay(browser, site)
             return
-        get_context = partial(asyncio.to_thread, self._authority.get_server_context, target.host)
-        protocols = await peek_protocols(browser, await get_context(HTTP_PROTOCOLS))
+        get_context = partial(asyncio.to_thread, self._authority.get_server_context)
+        protocols = await peek_protocols(browser, await get_context(_ANY_HOST, HTTP_PROTOCOLS))
         try:
             verified_site = await self._verify(site, target, protocols)
         except JobFailed as error:
@@ -88,9 +91,7 @@ class TlsInterceptor:
             return
         if verified_site:
             chosen = tuple(protocol for protocol in protocols if protocol == verified_site.protocol)
-            # A context that prefers HTTP/2 is at hand, and makes the same choice unless the site has declined HTTP/2.
-            context = await get_context(HTTP_PROTOCOLS if chosen == tuple(protocols[:1]) else chosen)
-            decrypted_browser = TlsStream(browser, context)
+            decrypted_browser = TlsStream(browser, await get_context(target.host, chosen))
             await decrypted_browser.handshake()
             await relay(decrypted_browser, verified_site)
             return
@@ -165,6 +166,7 @@ class TlsInterceptor:
                 raise JobFailed(failure) from None
             _remember(self._passed_through, target, failure)
         else:
+            self._passed_through.pop(target, None)
             return stream
         return None
 

@@ -68,7 +68,7 @@ class RouteEntry(PolicyEntry):
     proxy_resolves: bool = False
     """The proxy looks names up, and the route reaches only the names that it lists."""
     trusted_cas: Certificates = ""
-    """Certificates in PEM format that sites and the proxy are trusted under, besides the public authorities."""
+    """Private certificate authorities or self-signed certificates to trust, in PEM format."""
     max_jobs: Ceiling | None = None
     """Jobs at once, across the fleet."""
     max_starts_per_minute: Ceiling | None = None

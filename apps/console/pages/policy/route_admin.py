@@ -11,7 +11,6 @@ from django.contrib.auth.models import User
 from django.db.models import Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Now
 from django.http import HttpRequest
-from django.utils.html import format_html_join
 
 from apps.configuration.entries.fields import MASK, FlatValues
 from apps.configuration.entries.registry import ENTRY_KINDS
@@ -149,8 +148,6 @@ class RouteAdmin(EntryAdmin):
     """Not `job`: the statistics read thousands of attempts, which is too slow to repeat after every job."""
 
     def _format_value(self, path: str, value: Any) -> str:
-        if path == "trusted_cas" and value:
-            return format_html_join("", "<div>{}</div>", ((line,) for line in trusted_cas.describe(value)))
         return _UNSET_LABELS[path] if path in _UNSET_LABELS and not value else super()._format_value(path, value)
 
     def get_rows(self) -> QuerySet[Route]:

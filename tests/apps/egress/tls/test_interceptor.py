@@ -59,6 +59,19 @@ async def test_a_site_under_another_authority_is_passed_through_and_tried_only_o
             assert site.connections == 3 + extra_connections
 
 
+async def test_a_site_that_drops_one_handshake_is_verified_at_the_next():
+    with HttpsSite(CA.issue_server()) as site:
+        site.add("/", "inside")
+        answers = iter([False])
+        site.verify_request = lambda *_: next(answers, True)
+        async with intercepting_gate() as gate:
+            with pytest.raises(OSError):
+                async with tls_tunnel(gate, site.address):
+                    pass
+            async with tls_tunnel(gate, site.address) as streams:
+                assert await exchange(streams, site.address) == (200, b"inside")
+
+
 async def test_a_listed_server_certificate_cannot_vouch_for_another():
     listed = make_self_signed("printer.test")
     with HttpsSite(listed.issue_server()) as site:

@@ -1,7 +1,12 @@
+import pytest
+
 from tests.apps.browser.support import evaluate, result
+from tests.support.machine.browsers import BUILDS
 from tests.support.servers.tls import make_self_signed
 
 HTML = {"output": "content"}
+
+in_both_builds = pytest.mark.parametrize("chromium", BUILDS, indirect=True)
 
 
 def permanent_failure(outcome, code):

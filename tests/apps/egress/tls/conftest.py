@@ -7,10 +7,11 @@ from tests.support.machine import browsers
 from tests.support.servers.tls import make_ca
 
 
-@pytest.fixture(scope="module", params=browsers.BUILDS)
+@pytest.fixture(scope="module")
 async def chromium(request):
+    """The headless shell, unless the test is marked `in_both_builds`."""
     with browsers.public_folder() as folder:
-        launched = await Chromium.launch(browsers.kept_build(request.param), folder)
+        launched = await Chromium.launch(browsers.kept_build(getattr(request, "param", "shell")), folder)
         yield launched
         await launched.close()
 

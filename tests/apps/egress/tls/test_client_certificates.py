@@ -1,4 +1,4 @@
-"""Sites that demand a client certificate, in both builds of Chromium."""
+"""Sites that demand a client certificate, in a real Chromium."""
 
 import ssl
 import subprocess
@@ -9,7 +9,14 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.apps.browser.support import output, redirect, result
-from tests.apps.browser.tls.support import HTML, fetch_with_node, permanent_failure, run_script, trusted_by_browser
+from tests.apps.egress.tls.support import (
+    HTML,
+    fetch_with_node,
+    in_both_builds,
+    permanent_failure,
+    run_script,
+    trusted_by_browser,
+)
 from tests.support.machine.packages import debian_program
 from tests.support.servers.tls import EXPIRED, HttpsSite, make_ca
 from tests.support.system import free_port
@@ -45,6 +52,7 @@ def nginx(folder, certificate, client_ca):
 
 
 @each_version
+@in_both_builds
 async def test_a_site_gets_the_certificate_or_the_failure_says_what_is_wrong_with_it(job, ca, version):
     with HttpsSite(ca.issue_server(), ca) as secure:
         secure.context.maximum_version = version
@@ -67,6 +75,7 @@ async def test_a_site_gets_the_certificate_or_the_failure_says_what_is_wrong_wit
 
 
 @each_version
+@in_both_builds
 async def test_a_public_site_that_demands_a_certificate_fails_a_job_without_one(job, ca, chromium, version):
     with HttpsSite(trusted_by_browser(chromium), ca) as public:
         public.context.maximum_version = version
@@ -98,6 +107,7 @@ async def test_the_certificate_does_not_follow_a_redirect_to_another_port(job, c
         assert (set(named.clients), set(other.clients)) == ({"robot"}, {None})
 
 
+@in_both_builds
 async def test_nginx_speaks_http2_and_another_of_its_hosts_gets_no_certificate(job, ca, tmp_path):
     with nginx(tmp_path, ca.issue_server("wiki.localhost", "other.localhost"), ca) as port:
         url = f"https://wiki.localhost:{port}"

@@ -1,4 +1,4 @@
-"""Sites under a private certificate authority, in both builds of Chromium."""
+"""Sites under a private certificate authority, in a real Chromium."""
 
 import asyncio
 import hashlib
@@ -26,7 +26,14 @@ from tests.apps.browser.support import (
     script_reply,
     warned,
 )
-from tests.apps.browser.tls.support import HTML, fetch_with_node, permanent_failure, run_script, trusted_by_browser
+from tests.apps.egress.tls.support import (
+    HTML,
+    fetch_with_node,
+    in_both_builds,
+    permanent_failure,
+    run_script,
+    trusted_by_browser,
+)
 from tests.support.servers.proxies import HttpsProxy, InspectingProxy
 from tests.support.servers.sites import Reply
 from tests.support.servers.tls import EXPIRED, NOT_YET_VALID, HttpsSite, make_ca, make_self_signed, server_context
@@ -34,6 +41,7 @@ from tests.support.servers.tls import EXPIRED, NOT_YET_VALID, HttpsSite, make_ca
 SETTING = "`trusted_cas` of route 'corp'"
 
 
+@in_both_builds
 async def test_a_page_and_all_that_it_loads_are_trusted(job, ca, site):
     async def greet(socket):
         await socket.send(f"hello {await socket.recv()}")
@@ -134,6 +142,7 @@ async def test_the_issuer_is_named_on_a_route_without_trusted_cas_however_the_si
         assert SETTING in warned(outcome, "resource_failed")[0]
 
 
+@in_both_builds
 async def test_a_job_on_another_route_does_not_trust_the_site_at_the_same_time(job, ca):
     may_answer = threading.Event()
     with HttpsSite(ca.issue_server()) as secure:
