@@ -17,7 +17,7 @@ class RecordingExecutor(AttachedExecutor):
     @cached_property
     def _replay(self) -> Replay:
         assert self._work.recording
-        return Replay(self._work.recording, self._playwright, self._windows, self._spec)
+        return Replay(self._work.recording, self._playwright, self._windows, self._spec, self._job.codes)
 
     def _get_timeout_s(self, step: RecordedStep) -> float | None:
         return self._replay.get_timeout_s(step)

@@ -177,7 +177,7 @@ def _rebuild_request(job: Job, stored: JobInput) -> dict[str, Any]:
 
 
 def _to_form_values(sent: dict[str, Any], html: bytes | None) -> dict[str, Any]:
-    values = {"output.type": ""} | sent
+    values: dict[str, Any] = {"output.type": ""} | sent
     for part in ("output", "viewport"):
         values |= {f"{part}.{name}": value for name, value in (sent.get(part) or {}).items()}
     values |= {f"output.metadata.{name}": value for name, value in (values.get("output.metadata") or {}).items()}
