@@ -18,7 +18,7 @@ from apps.browser.chromium import memory_watchdog
 from apps.browser.failures import job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page import scrolling
-from apps.browser.page.geometry import Box, Element, Tiles, get_layout, get_visual_offset
+from apps.browser.page.geometry import Box, Element, Tiles, get_layout, get_visual_offset, get_zoom
 from apps.browser.page.tab import Tab
 from apps.jobspec import image_formats
 from apps.jobspec.outputs import ScreenshotOptions
@@ -70,14 +70,29 @@ class Screenshotter:
             and (early := await self._take_early(waiter, options))
         ):
             return early
-        for _ in range(_RESIZE_TRIES):
-            self._subject_size = None
-            data = await self._capture_box(options, await self._prepare_box(waiter, options, element))
-            if not await self._has_subject_resized(element):
-                return data
+        async with contextlib.nullcontext() if is_viewport else self._zoomed_in_for_iframes():
+            for _ in range(_RESIZE_TRIES):
+                self._subject_size = None
+                data = await self._capture_box(options, await self._prepare_box(waiter, options, element))
+                if not await self._has_subject_resized(element):
+                    return data
         subject = "element" if element else "page"
         self._tab.monitor.warn("not_settled", f"The {subject} kept changing its size while it was captured.")
         return data
+
+    @contextlib.asynccontextmanager
+    async def _zoomed_in_for_iframes(self) -> AsyncIterator[None]:
+        """Undo a mobile page's zoom meanwhile. A cross-site iframe is painted at that zoom, and would be blurred."""
+        tab = self._tab
+        zoom = await get_zoom(tab) if self._device.is_mobile and tab.page.main_frame.children else 1
+        if zoom >= 1:
+            yield
+            return
+        await tab.session.send("Emulation.setPageScaleFactor", {"pageScaleFactor": 1})
+        async with tab.restore_afterwards(
+            lambda: tab.session.send("Emulation.setPageScaleFactor", {"pageScaleFactor": zoom})
+        ):
+            yield
 
     async def _take_early(self, waiter: RenderWaiter, options: ScreenshotOptions) -> bytes | None:
         """Capture the viewport with no wait, since most pages are complete. Return None if this one was not."""
@@ -112,7 +127,7 @@ class Screenshotter:
     ) -> bytes:
         """Return a PNG of the tiles of `box` that `gather` captures, transparent where the page paints nothing."""
         self._check_size(box.width, box.height, ScreenshotOptions())
-        async with _transparent_background(self._tab):
+        async with self._zoomed_in_for_iframes(), _transparent_background(self._tab):
             tiles = await gather(self._build_iframe_capturer(animations))
         size = self._scaled(box.width), self._scaled(box.height)
         return await asyncio.to_thread(stitch.overlay_tiles, size, self._position_tiles(tiles, box), {"format": "png"})

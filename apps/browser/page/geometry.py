@@ -94,6 +94,11 @@ async def get_visual_offset(session: CdpSession) -> tuple[float, float]:
     return screen["offsetX"], screen["offsetY"]
 
 
+async def get_zoom(tab: Tab) -> float:
+    """Return the page's zoom, which is 1 except on a mobile profile."""
+    return float((await tab.session.send("Page.getLayoutMetrics"))["cssVisualViewport"]["scale"])
+
+
 async def get_layout(tab: Tab) -> tuple[Box, Box]:
     """Return the boxes of the whole page and of its viewport."""
     metrics = await tab.session.send("Page.getLayoutMetrics")

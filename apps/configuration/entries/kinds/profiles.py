@@ -61,10 +61,11 @@ _PHONE_VIEWPORT = {"viewport.width": 390, "viewport.height": 844}
 class ProfileViewport(FieldGroup):
     """The size of the window in CSS pixels."""
 
-    width: Pixels | None = None
-    """By default 1280, or 390 with `mobile`."""
-    height: Pixels | None = None
-    """By default 720, or 844 with `mobile`."""
+    # None stands for the default, which depends on `mobile`.
+    width: Pixels | None = Field(default=None, json_schema_extra={"default": DeviceProfile.width})
+    """With `mobile`, the default of 1280 becomes 390."""
+    height: Pixels | None = Field(default=None, json_schema_extra={"default": DeviceProfile.height})
+    """With `mobile`, the default of 720 becomes 844."""
 
 
 class Geolocation(FieldGroup):

@@ -170,3 +170,16 @@ async def test_a_pdf_keeps_a_fixed_bar_off_its_text(job, layout):
         for device in (PHONE, DeviceProfile())
     ]
     assert sheets[0] == sheets[1]
+
+
+async def test_a_frame_in_a_zoomed_out_page_is_sharp_and_the_zoom_is_restored(job, site):
+    other = f"localhost:{site.server_port}"
+    stripes = "".join(f"<div style='height:1px;background:rgb{colour}'></div>" for colour in (BLUE, GREEN) * 50)
+    site.add("/frame", f"<body style=margin:0>{stripes}")
+    frame = f"<iframe src=//{other}/frame style='display:block;border:0;height:3000px'></iframe>"
+    steps = [{"do": "screenshot", "full_page": True}, evaluate("visualViewport.scale")]
+    route = RouteRules(allow_private=(site.address, other))
+    outcome = await job(f"<!doctype html><body style=margin:0>{frame * 2}", device=PHONE, route=route, steps=steps)
+    assert result(outcome) == {"value": pytest.approx(390 / 980, abs=0.001)}
+    shot = Image.open(io.BytesIO(outcome.captures[0].data)).convert("RGB")
+    assert [colours(shot.crop((0, top, 200, top + 100))) for top in (0, 3000)] == [{BLUE, GREEN}] * 2

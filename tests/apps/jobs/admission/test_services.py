@@ -34,6 +34,11 @@ def test_an_accepted_job_is_logged_without_its_address():
         ({"region": "eu"}, errors.Invalid, "region: .* It runs in: local"),
         ({"profile": "madrid"}, errors.Invalid, "profile: There is no profile"),
         ({"identity": "shop"}, errors.Invalid, "identity: There is no identity"),
+        (
+            {"output": {"type": "screenshot", "format": "webp", "clip": {"width": 9, "height": 16_384}}},
+            errors.Invalid,
+            "output.clip: .* 16383",
+        ),
         ({"timeout_s": 3601}, errors.Invalid, "timeout_s: .* 3600 s"),
         ({"not_before": "9999-12-31T23:59:59-12:00"}, errors.Invalid, "not_before"),
         ({"steps": [{"do": "fill", "selector": "a", "secret": "pin"}]}, errors.Invalid, "needs the identity"),

@@ -267,6 +267,7 @@ def test_a_retry_keeps_its_assignment(group):
     finish(claim_job(group))
     first, second = job.attempts.all()
     assert (first.error_code, second.error_code, second.assignment) == ("connection_reset", "", first.assignment)
+    assert not {"mobile", "touch"} & first.assignment["device"].keys()  # as in the first attempts that 0.1.0 stored
 
 
 @pytest.mark.parametrize("changed", ["route", "profile"])

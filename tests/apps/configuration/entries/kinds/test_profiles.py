@@ -10,8 +10,15 @@ from apps.policies.models import Profile, Region, WorkloadClass
 from tests.apps.configuration.support import apply
 
 STORED_BY_0_1_0 = {
-    **{"locale": "en-US", "timezone": "UTC", "width": 1280, "height": 720, "scale": 1.0, "color_scheme": "light"},
-    **{"user_agent": "", "latitude": None, "longitude": None},
+    "locale": "en-US",
+    "timezone": "UTC",
+    "width": 1280,
+    "height": 720,
+    "scale": 1.0,
+    "color_scheme": "light",
+    "user_agent": "",
+    "latitude": None,
+    "longitude": None,
 }
 
 
