@@ -5,11 +5,16 @@ import unicodedata
 
 import pytest
 
+from apps.configuration.policy_file import export as policy_export
+from apps.core.db import clock
 from apps.core.errors import Invalid
 from apps.core.failures import ErrorKind, Failure
 from apps.jobs.models import Job
 from apps.jobs.scheduling.claims import claim_job
-from tests.apps.configuration.support import save
+from apps.jobs.trials import services as trials
+from apps.jobspec.assets import select_uploads
+from apps.jobspec.work import Work
+from tests.apps.configuration.support import apply, save
 from tests.apps.jobs.test_api import multipart, problem
 from tests.apps.jobs.test_recurring import YEARLY, fire
 from tests.support.factories.recordings import change, export
@@ -79,6 +84,17 @@ def test_a_recurring_job_uploads_its_asset(admin, group):
     save(admin, "recurring_jobs", "nightly", **{"class": "default", "cron": YEARLY, "job": JOB})
     assert fire() == [(None, "queued", None)]
     assert_uploads_the_file(claim_job(group))
+
+
+@pytest.mark.parametrize(
+    "job", [JOB, JOB | {"steps": [], "recording": export(change("C:\\fakepath\\out/März.csv", "input"))}]
+)
+def test_a_representative_job_survives_an_export_and_uploads_in_a_trial(admin, host, group, job):
+    row = save(admin, "classes", "default", representative=job, safe_to_rehearse=True)
+    exported = policy_export.to_yaml(policy_export.get_policy(admin))
+    assert not any(entry.changed for entry in apply(admin, exported))
+    (trial,) = trials.submit_to_host(host, trials.build_workload(row), [trials.TrialJobSpec(clock.now(), 60, 30, None)])
+    assert select_uploads(Work.model_validate(trial.input.work), trial.input.read_assets()) == {"out/März.csv": DATA}
 
 
 def test_a_login_cannot_upload(admin, host):

@@ -53,7 +53,7 @@ _OUTPUT_OPTIONS = {"screenshot": ["output.full_page"], "pdf": ["output.format", 
 _FORMAT_FIELDS = {"screenshot": "image_format", "content": "content_format"}
 """Each sets `output.format`, which is the name of the field for a PDF's paper."""
 _ADVANCED_FIELDS = ["wait_for", "timeout_s", "viewport.width", "viewport.height", "profile", "identity", "diagnostics"]
-_MORE_OPTIONS = [*_ADVANCED_FIELDS, "without_javascript", *_METADATA]
+_MORE_OPTIONS = [*_ADVANCED_FIELDS, *_METADATA, "without_javascript"]
 _MAX_HTML_BYTES = 200_000
 
 
