@@ -36,6 +36,7 @@ JOB = ModelColumns(Job, "job")
 ARTIFACT = ModelColumns(Artifact, "artifact")
 ISOLATION = ModelColumns(IsolationPolicy, "isolation")
 PROFILE_NAME = ModelColumns(Profile, "profile", only=["id", "name"])
+PROFILE_FOR_ADMISSION = ModelColumns(Profile, "profile", only=["id", "name", "width", "height", "scale"])
 REGION = ModelColumns(Region, "region")
 ROUTE = ModelColumns(Route, "route")
 
@@ -52,7 +53,7 @@ CLASS_FOR_ADMISSION = ModelColumns(
 CLASS_POLICY = f"""
     SELECT {REGION}, {ROUTE},
         {approved_profile_ids("class.id", "region.id", active_release_id("class.id", "region.id"))},
-        {CLASS_FOR_ADMISSION}, {ISOLATION}, {PROFILE_NAME}
+        {CLASS_FOR_ADMISSION}, {ISOLATION}, {PROFILE_FOR_ADMISSION}
     FROM policies_workloadclass class
     JOIN policies_isolationpolicy isolation ON isolation.id = class.isolation_id
     JOIN policies_profile profile ON profile.id = class.profile_id

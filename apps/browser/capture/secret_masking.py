@@ -31,7 +31,7 @@ _READ = f"""links => {{
   const walk = parent => {{
     for (const child of parent.childNodes) {{
       if (child.nodeType === 3) runs.at(-1).push({{node: child, text: child.data}});
-      if (child.nodeType !== 1 || child.matches("script, style, title, noscript")) continue;
+      if (child.nodeType !== 1 || child.matches("script, style, title")) continue;
       for (const name of ["placeholder", "alt"]) note(child, name, child.getAttribute(name));
       if (child.localName === "optgroup") note(child, "label", child.label);
       if (links && child.matches("a, area")) {{

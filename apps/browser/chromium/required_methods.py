@@ -34,7 +34,8 @@ PAGE_METHODS = list_methods(
     Accessibility="queryAXTree",
     DOM="describeNode getBoxModel getContentQuads getFrameOwner resolveNode scrollIntoViewIfNeeded setFileInputFiles",
     Emulation="setDefaultBackgroundColorOverride setDeviceMetricsOverride setEmulatedMedia setFocusEmulationEnabled "
-    "setGeolocationOverride setLocaleOverride setTimezoneOverride setTouchEmulationEnabled setUserAgentOverride",
+    "setGeolocationOverride setLocaleOverride setPageScaleFactor setScriptExecutionDisabled setTimezoneOverride "
+    "setTouchEmulationEnabled setUserAgentOverride",
     Fetch="continueRequest continueResponse continueWithAuth disable enable failRequest fulfillRequest",
     IO="close read",
     Input="dispatchDragEvent dispatchKeyEvent dispatchMouseEvent dispatchTouchEvent insertText setInterceptDrags",
@@ -42,8 +43,8 @@ PAGE_METHODS = list_methods(
     Network="emulateNetworkConditions enable setBypassServiceWorker",
     Page="addScriptToEvaluateOnNewDocument bringToFront captureScreenshot createIsolatedWorld enable getFrameTree "
     "getLayoutMetrics getNavigationHistory handleJavaScriptDialog navigate navigateToHistoryEntry printToPDF reload "
-    "resetNavigationHistory setFontFamilies setLifecycleEventsEnabled",
-    Runtime="addBinding callFunctionOn enable evaluate getProperties releaseObject releaseObjectGroup "
+    "removeScriptToEvaluateOnNewDocument resetNavigationHistory setFontFamilies setLifecycleEventsEnabled",
+    Runtime="addBinding callFunctionOn disable enable evaluate getProperties releaseObject releaseObjectGroup "
     "runIfWaitingForDebugger",
     Target="detachFromTarget setAutoAttach",
 )

@@ -102,7 +102,7 @@ class CaptureExecutor:
         self._begin_capture(options.animations, is_output)
         adjuster = self._build_adjuster()
         data = await adjuster.run(partial(Screenshotter(self.tab, self._builder, adjuster).take, options, element))
-        name = _with_suffix(name, *((".png",) if options.format == "png" else (".jpg", ".jpeg")))
+        name = _with_suffix(name, *((".jpg", ".jpeg") if options.format == "jpeg" else (f".{options.format}",)))
         self._builder.add_capture(name, f"image/{options.format}", data, is_output)
 
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:

@@ -28,6 +28,17 @@ _CONTENT_TYPES = mimetypes.MimeTypes().types_map[True] | {
     ".gz": "application/gzip",
     ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
     ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
+    ".odt": "application/vnd.oasis.opendocument.text",
+    ".ods": "application/vnd.oasis.opendocument.spreadsheet",
+    ".odp": "application/vnd.oasis.opendocument.presentation",
+    ".rtf": "application/rtf",
+    ".epub": "application/epub+zip",
+    ".ics": "text/calendar",
+    ".7z": "application/x-7z-compressed",
+    ".flac": "audio/flac",
+    ".m4a": "audio/mp4",
+    ".ogg": "audio/ogg",
 }
 _SVG = re.compile(rb"<svg[\s>]")
 _UNKNOWN_TYPE = "application/octet-stream"

@@ -274,6 +274,8 @@ class RelayClient:
         added = self._add_session(
             parent.children[event["sessionId"]], None if info["type"] == "browser" else info["targetId"]
         )
+        if info["type"] in ("page", "iframe"):
+            self.context.touch.add_session(added.session)
         if (page := self._get_page(added)) and page.media["media"]:
             page_emulation.copy_media_type(page, added.session)
         if parent is self._root and (target := self._held.pop(info["targetId"], None)):

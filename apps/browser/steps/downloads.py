@@ -6,13 +6,14 @@ import os
 import shutil
 import stat
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from playwright.async_api import Error as PlaywrightError
 from playwright.async_api import Frame
 
 from apps.browser import failures
+from apps.browser.capture.adjustments.overrides import in_frames
 from apps.browser.cdp.download import Download
 from apps.browser.cdp.network import ABORTED, Request
 from apps.browser.outcome_builder import OutcomeBuilder
@@ -34,16 +35,16 @@ _POLL_S = 0.05
 _MAX_GROWTH_BYTES = 128 * MB
 """The most that a download is assumed to grow between two polls."""
 # Chromium fetches a link with a `download` attribute without interception, so it would have no status, assets or job
-# headers. This script catches the link, so that we can request it ourselves.
+# headers. This script catches the link, so that we can request it ourselves. It runs in the isolated world, since with
+# `javascript: false` no listener in the page's own world is called.
 _CATCH_LINK = """() => {
-  const caught = {}, ended = new AbortController();
+  const caught = globalThis.caught = {}, ended = new AbortController();
   caught.stop = () => ended.abort();
   window.navigation?.addEventListener?.("navigate", event => {
     if (event.downloadRequest === null || !event.destination.url.startsWith("http")) return;
     event.preventDefault();
     caught.link ??= [event.destination.url, event.downloadRequest];
   }, {signal: ended.signal});
-  return caught;
 }"""
 
 
@@ -73,7 +74,9 @@ class DownloadStep:
 
     async def _click_and_catch_link(self, frame: Frame, click: Click) -> tuple[str, str]:
         """Click, and return the URL and file name of a caught link, or two empty strings if a download began."""
-        caught = await frame.evaluate_handle(_CATCH_LINK)
+        url = frame.url
+        call_in_clicked_frame = partial(in_frames, self._tab, is_wanted=lambda own: own.url == url)
+        await call_in_clicked_frame(lambda own: own.call(_CATCH_LINK))
         try:
             with self._collect_failed_requests(frame.url) as failed:
                 await click()
@@ -82,13 +85,13 @@ class DownloadStep:
                         await self._tab.monitor.wait_for_certificates()
                     if failure := self._get_failure(failed):
                         raise JobFailed(failure)
-                    # The page can put any value there, and may have navigated away.
-                    with contextlib.suppress(PlaywrightError, ValueError, TypeError):
-                        url, name = await caught.evaluate("caught => caught.link")
-                        return parse_url(str(url)), str(name)
+                    with contextlib.suppress(failures.BrowserError, ValueError):  # the page may have navigated away
+                        links = await call_in_clicked_frame(lambda own: own.call("() => globalThis.caught?.link"))
+                        if link := next(filter(None, links.values()), None):
+                            return parse_url(link[0]), link[1]
                     await asyncio.wait([self._began], timeout=_POLL_S)
         finally:
-            self._tab.monitor.spawn(caught.evaluate("caught => caught.stop()"))
+            self._tab.monitor.spawn(call_in_clicked_frame(lambda own: own.call("() => globalThis.caught?.stop()")))
         return "", ""
 
     def _get_failure(self, failed: list[Request]) -> Failure | None:

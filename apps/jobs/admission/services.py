@@ -33,6 +33,7 @@ from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_su
 from apps.jobs.models import Asset, Job, JobInput, RecurringJob
 from apps.jobs.queue import claimable
 from apps.jobspec.attempt import JobLimits
+from apps.jobspec.image_formats import check_screenshot_sizes
 from apps.jobspec.steps import Tap
 from apps.jobspec.work import Work
 from apps.policies import permissions, profile_approvals
@@ -59,7 +60,8 @@ def _load_policy(class_name: str) -> tuple[WorkloadClass, list[RegionRoute]]:
     rows = [iter(record) for record in records]
     routes = [RegionRoute(sql.REGION.read(row), sql.ROUTE.read(row), next(row)) for row in rows]
     workload_class = sql.CLASS_FOR_ADMISSION.read(rows[0])
-    workload_class.isolation, workload_class.profile = sql.ISOLATION.read(rows[0]), sql.PROFILE_NAME.read(rows[0])
+    workload_class.isolation = sql.ISOLATION.read(rows[0])
+    workload_class.profile = sql.PROFILE_FOR_ADMISSION.read(rows[0])
     return workload_class, [region_route for region_route in routes if region_route.route.pk]
 
 
@@ -146,6 +148,7 @@ def check_policy(
     if request.profile not in (None, profile.name):
         profile = name_lookup.get_by_name(Profile.objects.all(), str(request.profile), "profile")
     identity = _resolve_identity(request, workload_class)
+    check_screenshot_sizes(request, profile.width, profile.height, profile.scale)
     require_touch(request, profile)
 
     for header in filter(_PROFILE_HEADERS.fullmatch, request.headers):
