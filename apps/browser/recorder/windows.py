@@ -43,8 +43,8 @@ class Windows:
         await self._emulate(self.current, step)
 
     async def disable_mobile_layout(self) -> None:
-        """Switch to the desktop layout. A capture uses that layout, and would clip a page measured as mobile."""
-        if (step := self._viewports.get(self.current)) and step.is_mobile:
+        """Switch to the desktop layout for the output, unless the profile is mobile too."""
+        if (step := self._viewports.get(self.current)) and step.is_mobile and not self._spec.device.mobile:
             await self.set_viewport(step.model_copy(update={"is_mobile": False}))
 
     async def _emulate(self, window: Window, step: RecordedViewport) -> None:
@@ -53,15 +53,15 @@ class Windows:
         work = self._spec.work
         size, scale = work.viewport or step, work.scale or step.device_scale_factor
         device = replace(get_effective_device(self._spec), width=size.width, height=size.height, scale=scale)
-        metrics = emulation.build_metrics(device) | {"mobile": step.is_mobile}
+        metrics = emulation.build_metrics(replace(device, mobile=step.is_mobile))
         if step.is_landscape or step.is_mobile:
             kind, angle = ("landscapePrimary", 90) if step.is_landscape else ("portraitPrimary", 0)
             metrics["screenOrientation"] = {"type": kind, "angle": angle}
+        window.tab.context.touch.set_enabled(step.has_touch or device.touch)
         await window.tab.page.set_metrics(metrics)
-        await window.tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": step.has_touch})
 
 
 async def restore_device(tab: Tab) -> None:
     """Undo a recording's `setViewport`."""
+    tab.context.touch.set_enabled(tab.context.device.touch)
     await tab.page.set_metrics(emulation.build_metrics(tab.context.device))
-    await tab.session.send("Emulation.setTouchEmulationEnabled", {"enabled": False})

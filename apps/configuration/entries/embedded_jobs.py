@@ -10,7 +10,7 @@ from apps.core.errors import Invalid, TooLarge
 from apps.core.units import MB
 from apps.identities.models import Identity
 from apps.jobs.admission import parsing as job_parsing
-from apps.jobs.admission import services as admission
+from apps.jobs.admission import policy_checks
 from apps.jobspec import recording_redaction
 from apps.jobspec.attempt import JobLimits
 from apps.jobspec.login import Login
@@ -80,9 +80,9 @@ def _restore_masked_recording(job: JobFields, stored: JobFields | None, limits: 
 
 
 def validate_references(edit: PolicyEdit, job: JobFields, workload_class: WorkloadClass) -> None:
-    """Check the job's profile, identity and region. Call it once every entry of a file has been written."""
+    """Check a job's or a login's profile, identity and region. Call it once every entry of a file has been written."""
     profile = edit.find(Profile, name, "profile") if (name := job.get("profile")) else workload_class.profile
-    admission.require_touch(Work.model_validate({"steps": job.get("steps", [])}), profile)
+    policy_checks.require_touch(Work.model_validate({"steps": job.get("steps", [])}), profile)
     if (name := job.get("identity")) and edit.find(Identity, name, "identity").workload_class != workload_class:
         raise Invalid(f"The identity {name} does not belong to the class {workload_class}.", "identity")
     if (name := job.get("region")) and not workload_class.class_routes.filter(region__name=name).exists():

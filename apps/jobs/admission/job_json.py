@@ -22,7 +22,9 @@ def parse_json(text: bytes | str, *place: str) -> Any:
         if next(itertools.islice(separators, _MAX_JSON_VALUES, None), None):
             raise TooLarge(f"The JSON is past the limit of {_MAX_JSON_VALUES:,} values.", *place)
     try:
-        return json.loads(text, object_pairs_hook=_reject_duplicate_keys, parse_constant=_refuse_constant)
+        return json.loads(
+            text, object_pairs_hook=_reject_duplicate_keys, parse_int=_parse_integer, parse_constant=_refuse_constant
+        )
     except RecursionError:
         raise TooLarge(f"The JSON is nested past the limit of {JobLimits.json_depth} levels.", *place) from None
     except ValueError as error:
@@ -36,6 +38,13 @@ def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {key[:100]!r} appears twice in one object")
         members[key] = value
     return members
+
+
+def _parse_integer(text: str) -> int | float:
+    try:
+        return int(text)
+    except ValueError:  # Python refuses thousands of digits. As infinity, the number is refused with its field's path
+        return float(text)
 
 
 def _refuse_constant(name: str) -> None:

@@ -25,7 +25,6 @@ from apps.jobspec.recording import RecordedSecret, RecordedViewport, Recording
 from apps.jobspec.validation import list_faults
 from apps.jobspec.work import Work
 
-_MAX_WAIT_S = 366 * 24 * 3600
 _MAX_ASSETS = 1000
 _NOT_WITH_PARAMS = ("url", "steps", "recording", "secrets", "wait_for", "headers", "auth", "origins")
 _MAX_RECORDING_MB = 2
@@ -66,8 +65,8 @@ class JobRequest(Work):
     """The files that `html` refers to, or that steps upload: a relative name, and the content in base64."""
     timeout_s: Annotated[float, Field(gt=0)] | None = None
     """How long it may run once it has started. By default, the class's."""
-    start_within_s: Annotated[float, Field(gt=0, le=_MAX_WAIT_S)] | None = None
-    """It expires if it has not started by then. By default and at most, the age that the class's queue allows."""
+    start_within_s: Annotated[float, Field(gt=0)] | None = None
+    """It expires if it has not started by then. The class's `queue.max_age_s` is the default, and caps it."""
     not_before: Annotated[AwareDatetime, Field(strict=False), BeforeValidator(_reject_numeric_time)] | None = None
     """It waits until this time."""
     repeatable: bool = False

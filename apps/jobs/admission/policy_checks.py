@@ -18,6 +18,7 @@ from apps.identities import secrets
 from apps.identities.models import Identity
 from apps.jobs import sql
 from apps.jobs.admission.parsing import JobRequest
+from apps.jobspec.image_formats import check_screenshot_sizes
 from apps.jobspec.steps import Tap
 from apps.jobspec.work import Work
 from apps.policies import profile_approvals
@@ -43,7 +44,8 @@ def load_policy(class_name: str) -> tuple[WorkloadClass, list[RegionRoute]]:
     rows = [iter(record) for record in records]
     routes = [RegionRoute(sql.REGION.read(row), sql.ROUTE.read(row), next(row)) for row in rows]
     workload_class = sql.CLASS_FOR_ADMISSION.read(rows[0])
-    workload_class.isolation, workload_class.profile = sql.ISOLATION.read(rows[0]), sql.PROFILE_NAME.read(rows[0])
+    workload_class.isolation = sql.ISOLATION.read(rows[0])
+    workload_class.profile = sql.PROFILE_FOR_ADMISSION.read(rows[0])
     return workload_class, [region_route for region_route in routes if region_route.route.pk]
 
 
@@ -69,6 +71,7 @@ def resolve(
     if request.profile not in (None, profile.name):
         profile = read(_get_by_name, Profile, str(request.profile), "profile")
     identity = _resolve_identity(request, workload_class, read)
+    check_screenshot_sizes(request, profile.width, profile.height, profile.scale)
     require_touch(request, profile)
 
     for header in filter(_PROFILE_HEADERS.fullmatch, request.headers):

@@ -19,7 +19,6 @@ from apps.jobs.admission import backpressure, enqueue, policy_checks, refusal_ca
 from apps.jobs.admission.enqueue import AdmittedJob
 from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_submission, require_origins
 from apps.jobs.admission.policy_checks import RegionRoute, ResolvedRequest
-from apps.jobs.admission.policy_checks import require_touch as require_touch
 from apps.jobs.models import Job, RecurringJob
 from apps.jobs.queue.backlog import QueueCounts
 from apps.jobspec.attempt import JobLimits
