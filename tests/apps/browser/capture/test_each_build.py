@@ -10,8 +10,8 @@ import pytest
 from pypdf import PdfWriter
 
 from apps.jobspec.attempt import HtmlBundle
+from tests.apps.browser.capture.pdf.test_webgl import ONE_CANVAS, build_page
 from tests.apps.browser.capture.pictures import FULL_PAGE, area, render
-from tests.apps.browser.capture.test_pdf_webgl import ONE_CANVAS, build_page
 from tests.apps.browser.support import GREEN, pdf, result, warned
 from tests.support.servers.sites import Reply
 

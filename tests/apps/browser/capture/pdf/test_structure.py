@@ -7,7 +7,7 @@ import pytest
 from pypdfium2 import raw
 
 from apps.jobspec.attempt import HtmlBundle
-from tests.apps.browser.capture.test_pdf_webgl import CANVAS, build_page
+from tests.apps.browser.capture.pdf.test_webgl import CANVAS, build_page
 from tests.apps.browser.support import BLUE, evaluate, image_reply, output, pdf, result, warned
 
 REPORT = """<!doctype html><html lang=de-AT><meta charset=utf-8><title>Bericht (Q3)</title>
