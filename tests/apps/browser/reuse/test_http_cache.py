@@ -83,3 +83,25 @@ async def test_a_submitted_asset_is_never_served_to_another_job(warm_job):
         assert {picture(outcome).getpixel(point) for point in ((50, 50), (500, 500))} == {colour}
     without = await warm_job(bundle=HtmlBundle(b"<img src=logo.png>"), output="screenshot")
     assert (outcome.is_warm, without.is_warm, without.failure.code) == (True, True, "asset_missing")
+
+
+async def test_a_file_that_varies_by_cookie_is_not_served_to_a_job_with_other_cookies(warm_job, site):
+    headers = FOR_A_DAY | {"Vary": "Accept-Encoding, Cookie"}
+    script = "document.body.append('cookie: {}')"
+    site.add("/user.js", lambda visit: Reply(script.format(visit.headers["Cookie"]), 200, "text/javascript", headers))
+    for user in ("ada", "bob"):
+        page = Reply("<body><script src=/user.js></script>", headers={"Set-Cookie": f"user={user}"})
+        outcome = await warm_job(page, output="content")
+        assert (outcome.is_warm, f"cookie: user={user}".encode() in output(outcome)) == (user == "bob", True)
+
+
+async def test_block_applies_to_cached_files(warm_job, site):
+    site.add("/app.js", Reply("document.body.bgColor = 'red'", content_type="text/javascript", headers=FOR_A_DAY))
+    site.add("/app.css", Reply("html { background: red }", content_type="text/css", headers=FOR_A_DAY))
+    site.add("/logo.png", Reply(png(RED), content_type="image/png", headers=FOR_A_DAY))
+    page = "<link rel=stylesheet href=/app.css><img src=/logo.png width=100><script src=/app.js></script>"
+    for _ in range(2):
+        assert picture(await warm_job(page, output="screenshot")).getpixel((50, 50)) == RED
+    outcome = await warm_job(page, output="screenshot", block=["script", "stylesheet", "image"])
+    assert outcome.is_warm
+    assert {picture(outcome).getpixel(point) for point in ((50, 50), (500, 500))} == {(255, 255, 255)}
