@@ -1,6 +1,7 @@
 """Keeps everything but static files from passing from one job to the next through a context's HTTP cache."""
 
 import re
+from http import HTTPStatus
 
 from apps.browser.cdp.network import Request
 from apps.browser.page.interception import InterceptionRule, Interceptor, PausedRequest
@@ -65,13 +66,17 @@ def _may_be_served_again(request: Request) -> bool:
         return True
     if directives.get("max-age") == "0":
         return False
-    has_lifetime = "max-age" in directives or "expires" in headers or "last-modified" in headers
-    return has_lifetime or request.status in _CACHED_WITHOUT_HEADERS
+    if "max-age" in directives or "expires" in headers:
+        return True
+    is_cached_by_age = "last-modified" in headers and request.status < HTTPStatus.BAD_REQUEST
+    return is_cached_by_age or request.status in _CACHED_WITHOUT_HEADERS
 
 
 def _is_static_file(request: Request) -> bool:
     """A `private` file, such as an avatar, may depend on who is logged in."""
-    return request.resource_type in _STATIC_TYPES and "private" not in _get_directives(request)
+    if request.status >= HTTPStatus.BAD_REQUEST or "private" in _get_directives(request):
+        return False
+    return request.resource_type in _STATIC_TYPES
 
 
 def _can_bypass_cache(request: Request) -> bool:

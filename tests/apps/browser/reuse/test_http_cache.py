@@ -105,3 +105,10 @@ async def test_block_applies_to_cached_files(warm_job, site):
     outcome = await warm_job(page, output="screenshot", block=["script", "stylesheet", "image"])
     assert outcome.is_warm
     assert {picture(outcome).getpixel(point) for point in ((50, 50), (500, 500))} == {(255, 255, 255)}
+
+
+async def test_a_file_that_failed_is_requested_again(warm_job, site):
+    for reply in (Reply("Not deployed yet", 404, headers=FOR_A_DAY), image_reply(BLUE)):
+        site.add("/logo.png", reply)
+        outcome = await warm_job("<img src=/logo.png width=100>", output="screenshot")
+    assert (outcome.is_warm, outcome.warnings, picture(outcome).getpixel((50, 50))) == (True, [], BLUE)
