@@ -3,11 +3,16 @@
 import re
 from http import HTTPStatus
 
+from ada_url import URL
+
 from apps.browser.cdp.network import Request
 from apps.browser.page.interception import InterceptionRule, Interceptor, PausedRequest
 from apps.browser.page.request_options import get_origin
+from apps.jobspec.http_auth import split_credentials
+from apps.jobspec.work import Work
 
 MAX_URLS = 200
+MAX_STATIC_URLS = 10_000
 
 _STATIC_TYPES = ("script", "stylesheet", "font", "image", "media")
 _CACHED_WITHOUT_HEADERS = (300, 301, 308, 410)
@@ -23,21 +28,24 @@ class CachedResponses:
     def __init__(self) -> None:
         self.must_clear = False
         self._urls: set[str] = set()
+        self._static_urls: set[str] = set()
 
     def record(self, request: Request) -> None:
-        if not (request.url.startswith("http") and _may_be_served_again(request)) or _is_static_file(request):
+        if not (request.url.startswith("http") and _may_be_served_again(request)):
             return
-        if _can_bypass_cache(request) and len(self._urls) < MAX_URLS:
+        if _is_static_file(request) and len(self._static_urls) < MAX_STATIC_URLS:
+            self._static_urls.add(request.url)
+        elif _can_bypass_cache(request) and len(self._urls) < MAX_URLS:
             self._urls.add(request.url)
         else:
             self.must_clear = True
 
     def mark_cleared(self) -> None:
-        self.must_clear, self._urls = False, set()
+        self.must_clear, self._urls, self._static_urls = False, set(), set()
 
-    async def bypass(self, interceptor: Interceptor) -> None:
-        """Make a job's requests for the URLs that have been recorded so far go to the site."""
-        urls = set(self._urls)
+    async def bypass(self, interceptor: Interceptor, work: Work) -> None:
+        """Make a job's requests for the recorded URLs go to the site. A static file that it opens is a document too."""
+        urls = self._urls | (self._static_urls & {_to_request_url(url) for _, url in work.urls})
 
         def add_header(paused: PausedRequest) -> bool:
             if not paused.has_response and paused.url in urls:
@@ -46,6 +54,10 @@ class CachedResponses:
 
         if patterns := [{"urlPattern": re.sub(r"[*?\\]", r"\\\g<0>", url)} for url in urls]:
             await interceptor.add(InterceptionRule(patterns, add_header))
+
+
+def _to_request_url(url: str) -> str:
+    return URL(split_credentials(url)[0]).href.partition("#")[0] if URL.can_parse(url) else url
 
 
 def _get_directives(request: Request) -> dict[str, str]:

@@ -112,3 +112,12 @@ async def test_a_file_that_failed_is_requested_again(warm_job, site):
         site.add("/logo.png", reply)
         outcome = await warm_job("<img src=/logo.png width=100>", output="screenshot")
     assert (outcome.is_warm, outcome.warnings, picture(outcome).getpixel((50, 50))) == (True, [], BLUE)
+
+
+async def test_a_document_is_fetched_although_an_earlier_job_loaded_its_url_as_an_image(warm_job, site):
+    svg = "<svg xmlns='http://www.w3.org/2000/svg'><text>chart {}</text></svg>"
+    url = site.add("/chart.svg", Reply(svg.format(1), content_type="image/svg+xml", headers=FOR_A_DAY))
+    output(await warm_job("<img src=/chart.svg>", output="content"))
+    site.add("/chart.svg", Reply(svg.format(2), content_type="image/svg+xml", headers=FOR_A_DAY))
+    outcome = await warm_job(url=f"{url}#top", output="content")
+    assert (outcome.is_warm, b"chart 2" in output(outcome)) == (True, True)
