@@ -14,7 +14,7 @@ from apps.jobspec.work import Work
 MAX_URLS = 200
 MAX_STATIC_URLS = 10_000
 
-_STATIC_TYPES = ("script", "stylesheet", "font", "image", "media")
+_STATIC_TYPES = ("script", "stylesheet", "font", "image", "media", "texttrack", "manifest")
 _CACHED_WITHOUT_HEADERS = (300, 301, 308, 410)
 
 
@@ -72,13 +72,13 @@ def _may_be_served_again(request: Request) -> bool:
         return False
     if "prefetch" in request.headers.get("sec-purpose", ""):  # it is used once, whatever its headers say
         return True
-    if directives.get("no-cache") == "":
+    if directives.get("no-cache") == "" or headers.get("pragma", "").lower() == "no-cache":
         return False
     if "stale-while-revalidate" in directives:
         return True
     if directives.get("max-age") == "0":
         return False
-    if "max-age" in directives or "expires" in headers:
+    if "max-age" in directives or headers.get("expires", "0") not in ("0", "-1"):
         return True
     is_cached_by_age = "last-modified" in headers and request.status < HTTPStatus.BAD_REQUEST
     return is_cached_by_age or request.status in _CACHED_WITHOUT_HEADERS
@@ -88,6 +88,8 @@ def _is_static_file(request: Request) -> bool:
     """A `private` file, such as an avatar, may depend on who is logged in."""
     if request.status >= HTTPStatus.BAD_REQUEST or "private" in _get_directives(request):
         return False
+    if request.resource_type == "other":  # the full build requests a page's icon with this type
+        return request.response_headers.get("content-type", "").startswith("image/")
     return request.resource_type in _STATIC_TYPES
 
 

@@ -121,3 +121,15 @@ async def test_a_document_is_fetched_although_an_earlier_job_loaded_its_url_as_a
     site.add("/chart.svg", Reply(svg.format(2), content_type="image/svg+xml", headers=FOR_A_DAY))
     outcome = await warm_job(url=f"{url}#top", output="content")
     assert (outcome.is_warm, b"chart 2" in output(outcome)) == (True, True)
+
+
+@pytest.mark.parametrize("headers", [FOR_A_DAY | {"Pragma": "no-cache"}, {"Expires": "-1"}], ids=str)
+async def test_an_icon_or_data_that_has_expired_does_not_empty_the_cache(warm_job, site, headers):
+    site.add("/icon.png", Reply(png(RED), content_type="image/png", headers=FOR_A_DAY))
+    site.add("/data", counting("data {}", headers | {"Access-Control-Allow-Origin": "*"}))
+    script = f"fetch('http://localhost:{site.server_port}/data').then(r => r.text()).then(t => document.body.append(t))"
+    site.add("/app.js", Reply(script, content_type="text/javascript", headers=FOR_A_DAY))
+    for number in (1, 2):
+        outcome = await warm_job("<link rel=icon href=/icon.png><body><script src=/app.js></script>", output="content")
+        assert f"data {number}".encode() in output(outcome)
+    assert len(site.visits_to("/app.js")) == 1
