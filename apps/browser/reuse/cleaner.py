@@ -16,6 +16,8 @@ BLANK = "about:blank"
 
 _NO_ORIGIN = "null"
 _DISABLE_SCRIPTS = ("Emulation.setScriptExecutionDisabled", {"value": True})
+# Returns whether the document may use storage. A sandboxed frame may not, nor in the full build a cross-site one.
+_GO_TO_BLANK = "() => { location.replace('about:blank'); try { return !!sessionStorage; } catch { return false; } }"
 _CLEAR_STORAGE = "() => { name = ''; sessionStorage.clear(); localStorage.clear(); return origin; }"
 
 
@@ -32,8 +34,8 @@ class ContextCleaner:
         self._cache = cache
         self._page = context.pages[0]
         self._origins: set[str] = set()
-        self._session_storage_origins: set[str] = set()
-        """The origins that may have sessionStorage in the first page."""
+        self._session_storage_users: dict[str, set[str]] = {}
+        """The origins that may have sessionStorage in the first page, each with the loader ids of its documents."""
         self._changed = asyncio.Event()
         context.on("framenavigated", self._on_navigated)
         context.on("request", self._on_request)
@@ -53,7 +55,7 @@ class ContextCleaner:
         await self._close_other_pages()
         if not self._page.is_closed:
             await self._empty_frame(self._page.main_frame)
-        if self._page.is_closed or self._session_storage_origins:
+        if self._page.is_closed or any(self._session_storage_users.values()):
             # Only a document of an origin can clear its sessionStorage, and a new page starts without any.
             self._page = await context.new_page()
             await self._close_other_pages()
@@ -87,13 +89,19 @@ class ContextCleaner:
         origin = get_origin(frame.url)
         await asyncio.gather(*map(self._empty_frame, _find_frames_of_other_origins(frame, origin)))
         with contextlib.suppress(BrowserError):  # the frame has gone or has no origin, so its page is replaced
-            await self._navigate(frame, frame.call(f"() => location.replace('{BLANK}')"))
-            self._session_storage_origins.discard(await frame.call(_CLEAR_STORAGE))
+            loader_ids = {inner.loader_id for inner in frame.walk()}
+            has_storage = await self._navigate(frame, frame.call(_GO_TO_BLANK))
+            if has_storage or not frame.parent:
+                self._session_storage_users.pop(await frame.call(_CLEAR_STORAGE), None)
+            else:
+                self._session_storage_users.get(origin, set()).difference_update(loader_ids)
 
-    async def _navigate(self, frame: Frame, start: Awaitable[object]) -> None:
+    async def _navigate(self, frame: Frame, start: Awaitable[object]) -> object:
+        """Return the result of `start`, once the frame has another document."""
         loader_id = frame.loader_id
-        await start
+        result = await start
         await self._wait_until(lambda: frame.loader_id != loader_id or frame.is_detached)
+        return result
 
     async def _stop_service_workers(self) -> None:
         await self._clear_origins("service_workers")
@@ -119,7 +127,7 @@ class ContextCleaner:
         if (origin := get_origin(frame.url)) != _NO_ORIGIN:
             self._origins.add(origin)
             if page is self._page:
-                self._session_storage_origins.add(origin)
+                self._session_storage_users.setdefault(origin, set()).add(frame.loader_id)
         self._changed.set()
 
     def _on_request(self, request: Request) -> None:

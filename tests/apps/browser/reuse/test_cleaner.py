@@ -187,3 +187,19 @@ async def test_an_identity_s_session_is_restored_and_saved_in_a_warm_context(war
         session = outcome.session
     forgotten = await warm_job("<p>Page", session={}, steps=[evaluate(count)])
     assert (forgotten.is_warm, result(forgotten)) == (True, {"value": [1, 1]})
+
+
+async def test_a_frame_without_storage_does_not_cost_the_page_its_renderer(warm_job, pool, other_origin):
+    page_ids = set()
+    for attribute in ("", "sandbox", ""):
+        output(await warm_job(f"<iframe {attribute} src={other_origin}/empty></iframe>", output="content"))
+        (idle,) = pool.warm._idle
+        page_ids.add((await idle.job_context.wait_until_open()).pages[0].id)
+    assert len(page_ids) == 1
+
+
+async def test_a_sandboxed_frame_does_not_hide_what_its_origin_stored_earlier(warm_job, site, other_origin):
+    url, page = f"{other_origin}/empty", site.add("/", f"<iframe sandbox src={other_origin}/empty></iframe>")
+    result(await warm_job(url=url, steps=[evaluate("sessionStorage.a = 1"), {"do": "goto", "url": page}]))
+    outcome = await warm_job(url=url, steps=[evaluate("sessionStorage.length")])
+    assert (outcome.is_warm, result(outcome)) == (True, {"value": 0})
