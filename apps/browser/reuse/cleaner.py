@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.frame import Frame
-from apps.browser.cdp.network import Request
 from apps.browser.cdp.page import Page
 from apps.browser.failures import BrowserError
 from apps.browser.page.request_options import get_origin
@@ -38,7 +37,8 @@ class ContextCleaner:
         """The origins that may have sessionStorage in the first page, each with the loader ids of its documents."""
         self._changed = asyncio.Event()
         context.on("framenavigated", self._on_navigated)
-        context.on("request", self._on_request)
+        context.on("request", lambda request: self._check_for_credentials(request.url))
+        context.on("Network.webSocketCreated", lambda _, event: self._check_for_credentials(event["url"]))
         context.on("response", cache.record)
         for event in ("framedetached", "targetclosed"):
             context.on(event, lambda *_: self._changed.set())
@@ -130,8 +130,8 @@ class ContextCleaner:
                 self._session_storage_users.setdefault(origin, set()).add(frame.loader_id)
         self._changed.set()
 
-    def _on_request(self, request: Request) -> None:
-        self.has_cached_credentials |= request.url.startswith("http") and "@" in request.url.split("/")[2]
+    def _check_for_credentials(self, url: str) -> None:
+        self.has_cached_credentials |= url.startswith(("http:", "https:", "ws:", "wss:")) and "@" in url.split("/")[2]
 
 
 def _find_frames_of_other_origins(frame: Frame, origin: str) -> list[Frame]:

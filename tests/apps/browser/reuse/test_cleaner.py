@@ -167,6 +167,8 @@ async def test_a_job_without_a_page_does_not_get_the_last_site_s_origin(warm_job
     [
         "const request = new XMLHttpRequest(); request.open('GET', '/private', false, 'ada', 'secret'); request.send()",
         "location = `http://ada:secret@${location.host}/private`",
+        "const timer = setInterval(() => fetch('/wait'), 10); "
+        "new WebSocket(`ws://ada:secret@${location.host}/private`).onclose = () => clearInterval(timer)",
     ],
 )
 async def test_a_context_that_may_have_cached_a_page_s_own_credentials_is_not_reused(warm_job, site, script):
