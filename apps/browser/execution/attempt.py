@@ -69,7 +69,7 @@ async def run_attempt(
     chromium.jobs += 1
     try:
         _check_before_start(spec)
-        job_context = (await pool.warm.take(spec) or pool.take(spec)) if pool is not None else None
+        job_context = (await pool.warm.take(spec, lease) or pool.take(spec)) if pool is not None else None
         job_context = job_context or JobContext(chromium, ContextKey.for_attempt(spec))
         await _AttemptRunner(chromium, spec, job_context, builder, hooks or AttemptHooks()).run(lease, pool)
     except JobFailed as error:

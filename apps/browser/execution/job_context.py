@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+from asyncio import FIRST_COMPLETED
 from collections.abc import Awaitable, Coroutine
 from contextvars import Context
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from apps.browser.reuse.cleaner import ContextCleaner
 from apps.browser.reuse.http_cache import CachedResponses
 from apps.browser.settling.page_activity import TRACKER_SCRIPT
 from apps.core.failures import JobFailed
+from apps.core.local_lease import LocalLease
 from apps.core.units import MB
 from apps.egress.gate import Gate
 from apps.egress.route_rules import RouteRules
@@ -134,8 +136,14 @@ class JobContext:
         # Use empty context variables, or its errors would be logged under the ended job's ids.
         self._ready = Context().run(_create_quiet_task, self._clean(self._ready.result(), limits, had_input))
 
-    async def wait_until_clean(self) -> bool:
-        await asyncio.wait([self._ready], timeout=CLEAN_S + CONNECT_S)
+    async def wait_until_clean(self, lease: LocalLease) -> bool:
+        """Return false if cleaning fails or takes too long, or if the job that waits is stopped first."""
+        if not self.is_ready:
+            ended = asyncio.create_task(lease.ended())
+            try:
+                await asyncio.wait([self._ready, ended], timeout=CLEAN_S + CONNECT_S, return_when=FIRST_COMPLETED)
+            finally:
+                ended.cancel()
         return self.is_ready and not self.is_broken
 
     async def close(self, within_s: float = CLOSE_S, suspect_kill: SuspectKill | None = None) -> bool:

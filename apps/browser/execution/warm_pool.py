@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from apps.browser.execution.job_context import ContextKey, JobContext
 from apps.browser.page.request_options import get_origin
+from apps.core.local_lease import LocalLease
 from apps.jobspec.attempt import AttemptSpec, ContextReuse
 from apps.jobspec.http_auth import Credentials, split_credentials
 
@@ -71,7 +72,7 @@ class WarmPool:
             self._drop(self._idle[0])
         return True
 
-    async def take(self, spec: AttemptSpec) -> JobContext | None:
+    async def take(self, spec: AttemptSpec, lease: LocalLease) -> JobContext | None:
         """Return a clean context that this job may use. It may have to wait until one has been cleaned."""
         if not (spec.reuse and self._idle):
             return None
@@ -83,12 +84,16 @@ class WarmPool:
         best = max(matching, key=lambda idle: (idle.last_host == host, idle.job_context.is_ready))
         self._idle.remove(best)
         job_context, context_key = best.job_context, ContextKey.for_attempt(spec)
-        if await job_context.wait_until_clean() and job_context.key != context_key:
-            job_context.start_cleaning(context_key, spec.reuse.limits)
-        if await job_context.wait_until_clean():
-            return job_context
-        self._close(job_context)
-        return None
+        is_clean = False
+        try:
+            if await job_context.wait_until_clean(lease):
+                if job_context.key != context_key:
+                    job_context.start_cleaning(context_key, spec.reuse.limits)
+                is_clean = await job_context.wait_until_clean(lease)
+        finally:
+            if not is_clean:
+                self._close(job_context)
+        return job_context if is_clean else None
 
     def drop_unusable(self) -> None:
         for idle in [idle for idle in self._idle if idle.is_expired or idle.job_context.is_broken]:

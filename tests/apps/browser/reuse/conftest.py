@@ -28,11 +28,11 @@ def warm_job(chromium, pool, site, monkeypatch):
     """Like `job`, under `reuse`. Its route also reaches the site as localhost, which is another site to a browser."""
     monkeypatch.setattr("apps.browser.execution.job_context.CLEAN_S", 30)  # a busy machine must not cause a discard
 
-    async def warm_job(page=None, /, **fields):
+    async def warm_job(page=None, /, lease=None, **fields):
         if page is not None:
             fields["url"] = site.add("/", page)
         route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
         spec = build_spec(site, **{"reuse": ContextReuse((1,)), "route": route, "timeout_s": 40} | fields)
-        return await run_attempt(chromium, spec, build_lease(), pool)
+        return await run_attempt(chromium, spec, lease or build_lease(), pool)
 
     return warm_job

@@ -1,10 +1,13 @@
 """Which jobs share a context, and when it is closed."""
 
+import asyncio
+
 import pytest
 
 from apps.browser.execution import job_context
+from apps.core.failures import ErrorKind, Failure
 from apps.jobspec.attempt import ContextReuse, DeviceProfile, ReuseLimits
-from tests.apps.browser.support import click, evaluate, eventually, output, result
+from tests.apps.browser.support import build_lease, click, evaluate, eventually, output, result
 
 AUTH = {"username": "ada", "password": "one"}
 USUAL = {"output": "content", "headers": {"X-Team": "a"}, "auth": AUTH}
@@ -91,3 +94,19 @@ async def test_between_jobs_nothing_runs_and_the_gate_is_closed(warm_job, pool, 
     response = await context.pages[0].session.send("Page.navigate", {"url": site.url("/between")})
     assert response["errorText"]
     assert not site.visits_to("/left") + site.visits_to("/between")
+
+
+@pytest.mark.parametrize("how", ["lease", "task"])
+async def test_a_job_can_be_stopped_while_it_waits_for_cleaning(warm_job, pool, chromium, monkeypatch, how):
+    monkeypatch.setattr(job_context, "CLEAN_S", 3600)
+    monkeypatch.setattr(job_context.ContextCleaner, "clean", lambda *_, **__: asyncio.Event().wait())
+    output(await warm_job("<p>Page", output="content"))
+    lease, reason = build_lease(), Failure(ErrorKind.INFRASTRUCTURE, "stopped", "The job was stopped.")
+    waiting = asyncio.create_task(warm_job("<p>Page", lease=lease, output="content"))
+    await eventually(lambda: not pool.warm)
+    if how == "lease":
+        lease.stop(reason)
+        assert (await waiting).failure == reason
+    else:
+        waiting.cancel()
+    await eventually(lambda: not chromium.gates)
