@@ -85,11 +85,16 @@ def build_writing_steps(site, other_origin, place, stores, keeps_writing):
     }.get(place, in_frame)
 
 
-async def find_stores_in_use(warm_job, site, other_origin):
+async def find_stores_in_use(warm_job, site, other_origin, in_frame):
     """Return whether the job was warm, and the stores that hold something in each origin."""
     read = f"async () => [{READ_STORES}].filter(Boolean)"
     add_frame = build_writing_steps(site, other_origin, "frame of another site", (), False)[0]
-    steps = [evaluate(read, "own"), add_frame, evaluate(read, "other", frame="iframe")]
+    read_in_frame = [add_frame, evaluate(read, "other", frame="iframe")]
+    read_in_page = [
+        {"do": "goto", "url": f"{other_origin}/empty"},
+        evaluate(f"{read}.filter(name => name != 'history')", "other"),
+    ]
+    steps = [evaluate(read, "own"), *(read_in_frame if in_frame else read_in_page)]
     outcome = await warm_job(url=site.url("/empty"), steps=steps)
     return outcome.is_warm, result(outcome)
 
@@ -99,11 +104,15 @@ async def test_the_check_finds_every_store_that_has_been_written(warm_job, site,
     assert result(await warm_job(url=site.url("/empty"), steps=steps)) == {"value": list(STORES)}
 
 
-async def test_no_store_carries_over(warm_job, site, other_origin):
+async def test_no_store_carries_over(warm_job, chromium, site, other_origin):
+    frames_have_storage = chromium.browser.is_headless_shell  # the full build blocks a cross-site frame's storage
+
     async def check(place, stores, keeps_writing):
-        steps = build_writing_steps(site, other_origin, place, stores, keeps_writing)
+        origin = other_origin if frames_have_storage or "frame" not in place else site.url("")
+        steps = build_writing_steps(site, origin, place, stores, keeps_writing)
         result(await warm_job(url=site.url("/empty"), steps=steps))
-        assert await find_stores_in_use(warm_job, site, other_origin) == (True, {"own": [], "other": []})
+        found = await find_stores_in_use(warm_job, site, other_origin, frames_have_storage)
+        assert found == (True, {"own": [], "other": []})
 
     @settings(max_examples=10, phases=[Phase.explicit, Phase.generate], suppress_health_check=list(HealthCheck))
     @given(st.sampled_from(PLACES), st.lists(st.sampled_from(list(STORES)), min_size=1, unique=True), st.booleans())
