@@ -84,7 +84,7 @@ class BlockReader:
 
 
 def _has_document(frame: Frame) -> bool:
-    return not (frame.is_in_pdf_viewer or frame.url.startswith("chrome-error:"))
+    return bool(frame.url) and not (frame.is_in_pdf_viewer or frame.url.startswith("chrome-error:"))
 
 
 def _iter_block_lists(blocks: list[Block]) -> Iterator[list[Block]]:

@@ -79,7 +79,7 @@ async def test_it_holds_what_a_reader_sees(read, other_site, kind):
     <div><template shadowrootmode=open>f <slot name=x>no</slot> <slot name=y>h</slot><p class=ad>no</template>
     <span slot=x>g</span><span>no</span></div><div style=display:flex><span>i</span><span>j</span></div>
     <iframe srcdoc="k<p class=ad>no"></iframe><iframe src={add("/frame", "l")}></iframe>
-    <iframe hidden srcdoc=no></iframe><input value=m><input type=password value=no>
+    <iframe hidden srcdoc=no></iframe><iframe></iframe><input value=m><input type=password value=no>
     <input type=hidden value=no><textarea>n</textarea>
     <select><option>no<option selected>o</select><input type=checkbox checked>
     <p id=late style=margin-top:9000px;content-visibility:auto></p>
