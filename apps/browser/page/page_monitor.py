@@ -12,6 +12,7 @@ from apps.browser.cdp.download import Download
 from apps.browser.cdp.target import Target
 from apps.browser.page.asset_server import ORIGIN, missing_asset_failure
 from apps.browser.page.network_monitor import NetworkMonitor
+from apps.browser.page.scripts import NO_SCRIPTS_POLICY
 from apps.core.units import MB
 from apps.jobspec.attempt import AttemptSpec
 
@@ -81,6 +82,8 @@ class PageMonitor:
             self._monitor.warn("resource_failed", text)
 
     def _on_console(self, message: console.ConsoleMessage) -> None:
+        if not self._spec.work.javascript and NO_SCRIPTS_POLICY in message.text:
+            return
         if message.level == "uncaught":
             text = re.sub(r"^\w*Error: ", "", message.text.partition("\n    at ")[0])
             self._monitor.warn("console_error", f"A script of the page threw an error: {text}")

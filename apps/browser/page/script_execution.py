@@ -15,16 +15,17 @@ from apps.browser.cdp.connection import CdpSession, Message, Params
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.javascript import PING
 from apps.browser.cdp.target import Target
+from apps.browser.page.scripts import NO_SCRIPTS_POLICY
 from apps.browser.page.tab import Tab
 
 _SET_DISABLED = "Emulation.setScriptExecutionDisabled"
 # A Content Security Policy blocks scripts until the setting has been applied again, and stays in force once its
-# element is removed. A frame's parser may have read `<noscript>` as text, so its content is parsed again.
-_PREPARE_DOCUMENT = """{
+# element is removed. The parser may have read `<noscript>` as text, so its content is parsed again.
+_PREPARE_DOCUMENT = """policy => {
   const create = name => document.createElementNS("http://www.w3.org/1999/xhtml", name);
   const html = create("html"), meta = html.appendChild(create("head")).appendChild(create("meta"));
   meta.httpEquiv = "Content-Security-Policy";
-  meta.content = "script-src 'unsafe-eval'";  // steps are run with `eval`
+  meta.content = policy;
   (document.documentElement ? document.head?.appendChild(meta) : document.appendChild(html))?.remove();
 
   const parseAgain = () => document.querySelectorAll("noscript").forEach(noscript => {
@@ -34,7 +35,10 @@ _PREPARE_DOCUMENT = """{
     copy.append(template.content);
     noscript.replaceWith(copy);
   });
-  if (window !== top) document.addEventListener("DOMContentLoaded", parseAgain);
+  const parseOnceDisabled = () =>
+    matchMedia("(scripting: none)").matches ? parseAgain() : scheduler.postTask(parseOnceDisabled, {delay: 5});
+  if (document.readyState === "loading") document.addEventListener("DOMContentLoaded", parseOnceDisabled);
+  else parseOnceDisabled();
 }"""
 # Steps run in the page's own world. They get timers and animation frames that are made of promises.
 _TIMERS = """{
@@ -64,7 +68,10 @@ _TIMERS = """{
   globalThis.requestAnimationFrame = callback => schedule(nextFrame, () => callback(performance.now()), false);
   globalThis.clearTimeout = globalThis.clearInterval = globalThis.cancelAnimationFrame = id => void pending.delete(id);
 }"""
-_INIT_SCRIPTS = ({"source": _PREPARE_DOCUMENT, "worldName": "loadline"}, {"source": _TIMERS})
+_INIT_SCRIPTS = (
+    {"source": f"({_PREPARE_DOCUMENT})({NO_SCRIPTS_POLICY!r})", "worldName": "loadline"},
+    {"source": _TIMERS},
+)
 
 
 class ScriptExecution:

@@ -1,5 +1,8 @@
 """JavaScript that reads the state of a page, and helpers that other scripts share."""
 
+NO_SCRIPTS_POLICY = "script-src 'unsafe-eval'"
+"""The Content Security Policy that `javascript: false` adds. Steps are run with `eval`."""
+
 ELEMENTS = """
   const elements = (root = document, selector = "*") => {
     const found = [], roots = [root];

@@ -20,6 +20,7 @@ from tests.apps.browser.support import (
     pdf,
     picture,
     result,
+    script_reply,
 )
 from tests.support.servers.sites import Reply
 
@@ -195,3 +196,17 @@ async def test_a_class_s_login_runs_with_scripts_and_the_job_s_page_without(run,
     assert b"Scripts are off in report" in output(outcome)
     assert outcome.logged_in
     assert (reports(site, "/ran"), reports(site, "/noscript")) == (set(), {"report"})
+
+
+async def test_an_application_s_empty_shell_is_captured_without_a_warning(run, site):
+    site.add("/app.js", script_reply(""))
+    page = """<!doctype html><link rel=preload as=script href=/app.js><link rel=modulepreload href=/app.js?module>
+    <script type=module src=/app.js?module></script><p aria-busy=true>Loading…"""
+    outcome = await run(page, output="screenshot", fail_on=["console_error"])
+    assert (picture(outcome).size, outcome.warnings) == ((1280, 720), [])
+
+
+async def test_a_pdf_has_a_frame_whose_width_depends_on_the_paper(run, site, other):
+    site.add("/frame", coloured(GREEN))
+    outcome = await run(f"<!doctype html><iframe width=100% src={other}/frame></iframe>", output="pdf")
+    assert (len(pdf(outcome).pages), outcome.warnings) == (1, [])
