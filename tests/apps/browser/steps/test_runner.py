@@ -171,7 +171,12 @@ async def test_a_script_that_promises_something_false_is_waited_for(job, script)
 
 @pytest.mark.parametrize(
     "script",
-    ["window.ready", "async () => window.ready", "await window.ready", "window.ready || new Promise(() => {})"],
+    [
+        "window.ready",
+        "async () => window.ready",
+        "await window.ready",
+        "location.pathname == '/next' ? window.ready : new Promise(() => {})",
+    ],
 )
 async def test_a_script_is_waited_for_under_a_strict_policy_and_across_a_navigation(job, site, script):
     strict = {"Content-Security-Policy": "script-src 'unsafe-inline'"}
