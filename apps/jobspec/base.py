@@ -8,6 +8,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from apps.egress.url_parsing import parse_url
 
 
+class FieldError(ValueError):
+    """A model validator's error that is reported at one of the model's fields, and not at the model."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class Model(BaseModel):
     """A strict model. A field that is parsed from text, such as a date, needs `Field(strict=False)`."""
 
@@ -28,7 +36,7 @@ class Model(BaseModel):
 
     def allow_one(self, *names: str) -> None:
         if len(set_fields := self.get_set_fields(*names)) > 1:
-            raise ValueError(f"Give only one of {_format_names(set_fields)}.")
+            raise FieldError(set_fields[-1], f"Give only one of {_format_names(set_fields)}.")
 
 
 def field_check(check: Callable[..., None], *names: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from apps.jobspec.base import Model, Pixels, Selector, Text
+from apps.jobspec.base import FieldError, Model, Pixels, Selector, Text
 
 PAPER_INCHES = {
     "Letter": (8.5, 11.0),
@@ -119,9 +119,9 @@ class ScreenshotOptions(Model):
         self.allow_one("full_page", "selector")
         self.allow_one("clip", "selector")
         if self.quality is not None and self.format == "png":
-            raise ValueError('`quality` needs `format` to be "jpeg" or "webp".')
+            raise FieldError("quality", '`quality` needs `format` to be "jpeg" or "webp".')
         if self.omit_background and self.format == "jpeg":
-            raise ValueError('`omit_background` needs `format` to be "png" or "webp".')
+            raise FieldError("omit_background", '`omit_background` needs `format` to be "png" or "webp".')
         return self
 
 
@@ -201,11 +201,12 @@ class PdfOptions(Model):
         if self.single_page and self.height is None:
             self.allow_one("width", "landscape")
         elif (self.width is None) != (self.height is None):
-            raise ValueError("Give both `width` and `height`, or neither. With `single_page`, `width` is enough.")
+            message = "Give both `width` and `height`, or neither. With `single_page`, `width` is enough."
+            raise FieldError("width" if self.width is None else "height", message)
         self.allow_one("format", "width")
         self.allow_one("single_page", "page_ranges")
         if self.paper and (fault := get_margin_error(self.margins, self.paper)):
-            raise ValueError(fault)
+            raise FieldError("margin", fault)
         return self
 
     @property

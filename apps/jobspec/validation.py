@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from apps.core.errors import ErrorDetail, FieldPath, Invalid
+from apps.jobspec.base import FieldError
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -77,6 +78,8 @@ def _add_step_number(fault: ErrorDetail, data: Any) -> ErrorDetail:
 def _build_fault(detail: ErrorDetails, data: Any, title: str) -> ErrorDetail:
     kind, context = detail["type"], detail.get("ctx", {})
     place = _resolve_location(detail["loc"], data, missing=kind == "missing")
+    if isinstance(error := context.get("error"), FieldError):
+        return ErrorDetail((*place, error.field), str(error))
     if kind == "extra_forbidden":
         allowed = _get_allowed_fields(title, detail["loc"][:-1])
         return ErrorDetail(place, "Unknown field." + _suggest(str(detail["loc"][-1]), allowed))

@@ -10,10 +10,13 @@ from apps.jobspec.work import Work
 @pytest.mark.parametrize(
     ("options", "path", "message"),
     [
-        ({"single_page": True, "page_ranges": "1"}, "output", "only one of `single_page`, `page_ranges`"),
-        ({"single_page": True, "width": "8cm", "landscape": True}, "output", "only one of `width`, `landscape`"),
-        ({"single_page": True, "height": "8cm"}, "output", "both `width` and `height`"),
-        ({"width": "8cm"}, "output", "With `single_page`, `width` is enough"),
+        ({"single_page": True, "page_ranges": "1"}, "output.page_ranges", "only one of `single_page`, `page_ranges`"),
+        ({"single_page": True, "width": "8cm", "landscape": True}, "output.landscape", "only one of `width`, `landscape`"),
+        ({"single_page": True, "height": "8cm"}, "output.width", "both `width` and `height`"),
+        ({"width": "8cm"}, "output.height", "With `single_page`, `width` is enough"),
+        ({"format": "A6", "margin": "8cm"}, "output.margin", "leaves no room"),
+        ({"type": "screenshot", "format": "jpeg", "omit_background": True}, "output.omit_background", "webp"),
+        ({"type": "screenshot", "full_page": True, "selector": "p"}, "output.selector", "only one of"),
         ({"metadata": {"creator": "x"}}, "output.metadata.creator", ""),
         ({"metadata": {"title": "x" * 4097}}, "output.metadata.title", "4096"),
         ({"metadata": {"keywords": ["a", 1]}}, "output.metadata.keywords", "text"),

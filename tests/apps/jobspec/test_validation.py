@@ -93,9 +93,15 @@ def test_work_knows_its_urls_its_secrets_and_whether_it_acts():
         ),
         ({"output": {"type": "pdf", "paper": "A4"}}, "output.paper: Unknown field. Did you mean `format`?"),
         ({"output": {"type": "pdf", "pdf": 1}}, "output.pdf: Unknown field."),
-        ({"output": {"type": "pdf", "width": 500}}, "output: Give both `width` and `height`, or neither."),
+        (
+            {"output": {"type": "pdf", "width": 500}},
+            "output.height: Give both `width` and `height`, or neither. With `single_page`, `width` is enough.",
+        ),
         ({"output": {"type": "pdf", "margin": {"top": -1}}}, "output.margin.top: Must be between 0 and 200 inches."),
-        ({"output": {"type": "screenshot", "quality": 5}}, 'output: `quality` needs `format` to be "jpeg" or "webp".'),
+        (
+            {"output": {"type": "screenshot", "quality": 5}},
+            'output.quality: `quality` needs `format` to be "jpeg" or "webp".',
+        ),
         ({"viewport": {"width": "800", "height": 1}}, "viewport.width: Must be a whole number."),
         ({"viewport": {"width": True, "height": 1}}, "viewport.width: Must be a whole number."),
         ({"scale": float("nan")}, "scale: Must be a finite number."),
