@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from apps.jobs.admission.parsing import JobRequest
 from apps.jobspec.validation import list_faults
 from apps.jobspec.work import Work
 
@@ -161,4 +162,4 @@ def test_the_reference_names_every_field_and_its_examples_are_valid():
     fields = {name for model in (schema, *schema["$defs"].values()) for name in model.get("properties", ())}
     assert {name for name in fields if f"`{name}`" not in described} == set()
     examples = re.findall(r"```json\n(.*?)```", reference, re.S)
-    assert [Work.model_validate_json(example) for example in examples]
+    assert [JobRequest.model_validate_json(example) for example in examples]
