@@ -141,7 +141,13 @@ def _expand_margin(value: Any) -> Any:
 Margins = Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)]
 
 
-MetadataText = Annotated[str, Field(max_length=MAX_METADATA_LENGTH)]
+def _validate_metadata_text(text: str) -> str:
+    if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", text):  # readers stop at NUL, and ESC starts a language code
+        raise ValueError("Must not have control characters, other than tabs and line breaks.")
+    return text
+
+
+MetadataText = Annotated[str, Field(max_length=MAX_METADATA_LENGTH), AfterValidator(_validate_metadata_text)]
 
 
 def _join_keywords(value: Any) -> Any:

@@ -17,6 +17,8 @@ from apps.jobspec.work import Work
         ({"format": "A6", "margin": "8cm"}, "output.margin", "leaves no room"),
         ({"type": "screenshot", "format": "jpeg", "omit_background": True}, "output.omit_background", "webp"),
         ({"type": "screenshot", "full_page": True, "selector": "p"}, "output.selector", "only one of"),
+        ({"metadata": {"title": "a\0b"}}, "output.metadata.title", "control characters"),
+        ({"metadata": {"keywords": ["a", "\x1b"]}}, "output.metadata.keywords", "control characters"),
         ({"metadata": {"creator": "x"}}, "output.metadata.creator", ""),
         ({"metadata": {"title": "x" * 4097}}, "output.metadata.title", "4096"),
         ({"metadata": {"keywords": ["a", 1]}}, "output.metadata.keywords", "text"),
