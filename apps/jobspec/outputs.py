@@ -193,8 +193,8 @@ class PdfOptions(Model):
     """The pages to keep, such as "1-3, 5"."""
     single_page: bool = False
     """Print one page that has the paper's width and is as long as the content."""
-    tagged: bool = False
-    """Include the document's structure and language, for screen readers."""
+    tagged: bool | None = None
+    """Include the document's structure and language, for screen readers. By default only with `outline`."""
     outline: bool = False
     """Include bookmarks for the headings. Chromium builds them from the tags, so the PDF is tagged too."""
     metadata: PdfMetadata | None = None
@@ -213,6 +213,12 @@ class PdfOptions(Model):
         self.allow_one("single_page", "page_ranges")
         if self.paper and (fault := get_margin_error(self.margins, self.paper)):
             raise FieldError("margin", fault)
+        return self
+
+    @model_validator(mode="after")
+    def _check_outline(self) -> Self:
+        if self.outline and self.tagged is False:
+            raise FieldError("tagged", "Cannot be false with `outline`, because bookmarks are built from the tags.")
         return self
 
     @property

@@ -19,6 +19,7 @@ from apps.jobspec.work import Work
         ({"type": "screenshot", "full_page": True, "selector": "p"}, "output.selector", "only one of"),
         ({"metadata": {"title": "a\0b"}}, "output.metadata.title", "control characters"),
         ({"metadata": {"keywords": ["a", "\x1b"]}}, "output.metadata.keywords", "control characters"),
+        ({"outline": True, "tagged": False}, "output.tagged", "Cannot be false with `outline`"),
         ({"metadata": {"creator": "x"}}, "output.metadata.creator", ""),
         ({"metadata": {"title": "x" * 4097}}, "output.metadata.title", "4096"),
         ({"metadata": {"keywords": ["a", 1]}}, "output.metadata.keywords", "text"),
