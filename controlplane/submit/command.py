@@ -42,6 +42,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         add(f"--{name}", metavar="NAME")
     secret_help = "type the identity's secret NAME in a recording's step, given by its number or a selector"
     add("--secret", action="append", default=[], metavar="STEP=NAME", help=secret_help)
+    totp_help = "the same for a one-time code, made from the TOTP seed in the secret NAME"
+    add("--totp", action="append", default=[], metavar="STEP=NAME", help=totp_help)
     add("--params", metavar="JSON", help="for the class's Python function")
     add("--fields", metavar="JSON", help='other fields of the job, such as {"wait_for": "#chart"}')
     add("--json", action="store_true", help="print the outcome as JSON")
@@ -151,16 +153,23 @@ def _parse_field_options(options: dict[str, Any]) -> dict[str, Any]:
         raise Invalid("Must be a JSON object.", "--fields")
     if options["params"] is not None:
         fields["params"] = parse_json(options["params"], "--params")
-    if options["secret"]:
-        fields["secrets"] = dict(map(_parse_secret_option, options["secret"]))
+    if options["secret"] or options["totp"]:
+        secrets, seeds = (_parse_step_options(options[name], f"--{name}") for name in ("secret", "totp"))
+        if in_both := secrets.keys() & seeds.keys():
+            raise Invalid(f"--secret names the step {min(in_both)} too.", "--totp")
+        fields["secrets"] = secrets | {step: {"totp": name} for step, name in seeds.items()}
     return fields | {name: options[name] for name in _NAME_OPTIONS if options[name]}
 
 
-def _parse_secret_option(text: str) -> tuple[str, str]:
-    step, _, name = text.rpartition("=")  # the selector may contain one too
-    if not (step and name):
-        raise Invalid("Must be a step's number or selector and a secret's name, as in 7=password.", "--secret")
-    return step, name
+def _parse_step_options(values: list[str], option: str) -> dict[str, str]:
+    """Return the secret's name for each step, from the values of an option that takes STEP=NAME."""
+    names = {}
+    for text in values:
+        step, _, name = text.rpartition("=")  # the selector may contain one too
+        if not (step and name):
+            raise Invalid("Must be a step's number or selector and a secret's name, as in 7=password.", option)
+        names[step] = name
+    return names
 
 
 def _get_output_type(options: dict[str, Any]) -> str | None:

@@ -101,6 +101,10 @@ def test_a_quoted_cell_keeps_its_commas_and_an_export_becomes_a_recording(read):
             {"recording": EXPORT, "secrets": {"[name=pin]": "pin", "7": "password"}, "output": {"type": "pdf"}},
         ),
         (
+            ["export.json", "--secret", "7=password", "--totp", "[name=code]=otp"],
+            {"recording": EXPORT, "secrets": {"7": "password", "[name=code]": {"totp": "otp"}}},
+        ),
+        (
             [B, "--fields", '{"output": {"full_page": true}}', "--type", "JPG"],
             {"url": B, "output": {"type": "screenshot", "format": "jpeg", "full_page": True}},
         ),
@@ -126,6 +130,8 @@ def test_options_become_fields_of_the_job(read, monkeypatch, arguments, job):
         ([B, "-o", "page.png", "--type", "pdf"], "differs"),
         ([B, "--params", "{"], "--params: This is not valid JSON"),
         ([B, "--secret", "password"], "--secret"),
+        ([B, "--totp", "otp"], "--totp"),
+        ([B, "--secret", "7=otp", "--totp", "7=otp"], "names the step 7 too"),
         (["urls.txt", "-o", "page.pdf"], "it is a folder"),
         (["urls.txt", "--in-flight", "0"], "--in-flight"),
         ([B, "--server", ""], "must be like https://"),
