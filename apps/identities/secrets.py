@@ -29,8 +29,21 @@ def check_usable(identity: Identity, work: Work) -> None:
         check_seed(key, encryption.decrypt(stored[key].sealed, stored[key].seal_place), *place)
     seed_keys = {key for _, key in work.totp_secrets} | get_login_seed_keys(identity)
     for place, key in work.sent_secrets:
-        if key in seed_keys:
+        if key in seed_keys or _is_known_seed(stored[key]):
             raise Invalid(f"The secret `{key}` is a TOTP seed, which is never sent to a site. Use `totp`.", *place)
+
+
+def _is_known_seed(secret: Secret) -> bool:
+    """Return whether a secret is an otpauth:// URL, or base32 that codes have been made from.
+
+    Base32 alone says nothing, since a password of letters is base32 too.
+    """
+    value = encryption.decrypt(secret.sealed, secret.seal_place)
+    try:
+        totp.parse_seed(value)
+    except totp.InvalidSeed:
+        return False
+    return totp.is_url(value) or secret.totp_used_until is not None
 
 
 def check_seed(key: str, value: str, *place: str | int) -> None:

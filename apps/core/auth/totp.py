@@ -60,6 +60,10 @@ def find_next_period(period_s: int, now: float, used_until: float) -> CodePeriod
     return CodePeriod(starts_at, starts_at + period_s, max(0, starts_at - now))
 
 
+def is_url(text: str) -> bool:
+    return bool(_URL.fullmatch(text))
+
+
 def parse_seed(text: str) -> Seed:
     """Parse base32 or an otpauth:// URL. Raise InvalidSeed."""
     return _parse_url(url[1]) if (url := _URL.fullmatch(text)) else Seed(_parse_base32(text))

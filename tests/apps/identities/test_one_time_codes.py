@@ -1,11 +1,11 @@
 """Secrets that hold a TOTP seed: the checks on them, and the record of used codes."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from apps.core.errors import Invalid
-from apps.identities import credentials
+from apps.identities import credentials, secrets
 from apps.identities.models import Identity, Secret
 from apps.jobs.lifecycle import attempt_finish, attempt_progress
 from apps.jobs.models import Lease
@@ -71,6 +71,20 @@ def test_a_bad_use_of_a_seed_is_refused_at_submission(identity, fields, field, m
         submit("reports", **{"identity": "shop"} | fields)
     assert [fault.field for fault in refusal.value.faults] == [field]
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_seed_that_no_login_uses_is_not_sent_if_it_is_a_url_or_has_given_a_code(admin, identity):
+    def type_secret(value):
+        credentials.set_secret(admin, identity, "other", value)
+        return submit("reports", identity="shop", steps=[TYPES_SEED | {"secret": "other"}])
+
+    with pytest.raises(Invalid, match="never sent to a site"):
+        type_secret(f"otpauth://totp/shop?secret={SEED}")
+    assert type_secret(SEED)  # it may be a password
+    secrets.claim_code(identity.pk, "other", 30, datetime(2030, 1, 1, tzinfo=UTC))
+    with pytest.raises(Invalid, match="never sent to a site"):
+        type_secret(SEED)
+    assert type_secret("hunter2!")
 
 
 def test_the_secret_that_a_login_makes_codes_from_must_be_set_to_a_seed(admin, identity):
