@@ -157,7 +157,8 @@ class ScriptExecution:
         for session in sessions & leaving:
             session.post(_SET_DISABLED, {"value": False})
         for session in sessions - leaving:
-            session.post(_SET_DISABLED, {"value": False})
-            session.post(_SET_DISABLED, {"value": True})
+            # This runs any init script that a new document has missed, so that it has its policy for the next step.
             session.post("Runtime.disable")
             session.post("Runtime.enable")
+            session.post(_SET_DISABLED, {"value": False})
+            session.post(_SET_DISABLED, {"value": True})

@@ -40,6 +40,7 @@ def other(site):
 
 @pytest.fixture
 def run(job, site):
+    site.add("/ran.js", script_reply("new Image().src = document.currentScript.src.replace('.js', '')"))
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
     return lambda page, javascript=False, **fields: job(
         page, javascript=javascript, route=route, timeout_s=25, **fields
@@ -50,7 +51,7 @@ def telltale(name, more=""):
     """Return a page that requests `/ran` from each kind of script, and `/noscript` if scripts are off."""
     report = f"new Image().src='/ran?{name}'"
     handlers = " ".join(f'on{event}="{report}"' for event in EVENTS)
-    return f"""<!doctype html><body {handlers}><script>{report}</script><script src=/ran?{name}></script>
+    return f"""<!doctype html><body {handlers}><script>{report}</script><script src=/ran.js?{name}></script>
     <noscript><p>Scripts are off in {name}</p><img src=/noscript?{name}></noscript>{more}<p style=height:2000px>"""
 
 
