@@ -42,9 +42,7 @@ def other(site):
 def run(job, site):
     site.add("/ran.js", script_reply("new Image().src = document.currentScript.src.replace('.js', '')"))
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
-    return lambda page, javascript=False, **fields: job(
-        page, javascript=javascript, route=route, timeout_s=25, **fields
-    )
+    return lambda page, javascript=False, **fields: job(page, javascript=javascript, route=route, **fields)
 
 
 def telltale(name, more=""):
