@@ -182,7 +182,8 @@ class NetworkMonitor:
         if fault := self._get_host_fault(request.url, error):
             self.abort(fault)
         self.forget(request)
-        if error.startswith(_IGNORED_ERRORS):
+        is_disabled_script = request.resource_type == "script" and not self._spec.work.javascript  # as in a preload
+        if error.startswith(_IGNORED_ERRORS) or is_disabled_script:
             return
         if request.is_main_document:
             _remember(self._errors, request.url, error)

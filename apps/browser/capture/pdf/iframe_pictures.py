@@ -26,9 +26,7 @@ _MEASURE_ON_PAPER = f"""iframe => {{
     return [width, iframe.clientHeight - padding("Top") - padding("Bottom")].map(Math.round);
   }};
   const query = {SCREEN_QUERY};
-  const hasNoScripts = matchMedia("(scripting: none)").matches;
-  const isFluid = ["width", "max-width"].some(name => /%/.test(iframe.computedStyleMap().get(name)));
-  const gauge = {{size: measure(), isSure: !(hasNoScripts && isFluid), cancel: () => query.onchange = null}};
+  const gauge = {{size: measure(), cancel: () => query.onchange = null}};
   query.onchange = ({{matches}}) => {{ if (!matches) gauge.size = measure(); }};
   return gauge;
 }}"""
@@ -85,7 +83,7 @@ async def print_with_screenshots(
             url = iframe.frame.url
             if iframe not in sizes or iframe.frame.is_detached:
                 tab.monitor.warn("content_clipped", f"The frame {url} could not be printed, and is blank.")
-            elif await gauges[iframe].evaluate("gauge => gauge.isSure && gauge.size") != sizes[iframe]:
+            elif await gauges[iframe].evaluate("gauge => gauge.size") != sizes[iframe]:
                 tab.monitor.warn("content_clipped", f"The picture of the frame {url} may not fill its place.")
     return data
 
