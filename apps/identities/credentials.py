@@ -115,8 +115,7 @@ def set_secret(actor: User, identity: Identity, key: str, value: str) -> None:
         raise Invalid(f"A secret has from 1 to {MAX_SECRET_LENGTH} characters.", "value")
     if re.search("[\0\ud800-\udfff]", value):
         raise Invalid("A secret must be UTF-8 text, without NUL.", "value")
-    if secret.key in secrets.get_login_seed_keys(secret.identity):
-        secrets.check_seed(secret.key, value, "value")
+    secrets.check_value(secret.identity, secret.key, value)
     stored = {"sealed": encryption.encrypt(value, secret.seal_place), "set_at": Now()}
     Secret.objects.update_or_create(identity=identity, key=secret.key, defaults=stored)
     audit.log("identity.secret_set", identity, actor, key=secret.key)

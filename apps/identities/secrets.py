@@ -26,8 +26,8 @@ def check_usable(identity: Identity, work: Work) -> None:
         if key not in stored:
             raise Invalid(f"The identity {identity} has no secret named {key!r}.", *place)
     for place, key in work.totp_secrets:
-        check_seed(key, encryption.decrypt(stored[key].sealed, stored[key].seal_place), *place)
-    seed_keys = {key for _, key in work.totp_secrets} | get_login_seed_keys(identity)
+        _check_seed(key, encryption.decrypt(stored[key].sealed, stored[key].seal_place), *place)
+    seed_keys = {key for _, key in (*work.totp_secrets, *_get_login_work(identity).totp_secrets)}
     for place, key in work.sent_secrets:
         if key in seed_keys or _is_known_seed(stored[key]):
             raise Invalid(f"The secret `{key}` is a TOTP seed, which is never sent to a site. Use `totp`.", *place)
@@ -46,18 +46,28 @@ def _is_known_seed(secret: Secret) -> bool:
     return totp.is_url(value) or secret.totp_used_until is not None
 
 
-def check_seed(key: str, value: str, *place: str | int) -> None:
+def check_value(identity: Identity, key: str, value: str) -> None:
+    """Raise Invalid if the class's login needs a seed and this is none, or would send this seed to the site."""
+    login = _get_login_work(identity)
+    if any(name == key for _, name in login.totp_secrets):
+        _check_seed(key, value, "value")
+    elif totp.is_url(value) and any(name == key for _, name in login.sent_secrets):
+        message = f"This is a TOTP seed, and the class's login would send `{key}` to the site. Use `totp` in that step."
+        raise Invalid(message, "value")
+
+
+def _check_seed(key: str, value: str, *place: str | int) -> None:
     try:
         totp.parse_secret(key, value)
     except totp.InvalidSeed as error:
         raise Invalid(str(error), *place) from None
 
 
-def get_login_seed_keys(identity: Identity) -> set[str]:
-    """Return the keys of the secrets that the login of the identity's class makes one-time codes from."""
+def _get_login_work(identity: Identity) -> Work:
+    """Return the login of the identity's class, or empty work if it has none."""
     if not (login := identity.workload_class.login) or isinstance(login, Undecryptable):
-        return set()
-    return {key for _, key in Login.model_validate(login).work.totp_secrets}
+        return Work()
+    return Login.model_validate(login).work
 
 
 def claim_code(identity_id: int, key: str, period_s: int, now: datetime) -> totp.CodePeriod:

@@ -87,6 +87,14 @@ def test_a_seed_that_no_login_uses_is_not_sent_if_it_is_a_url_or_has_given_a_cod
     assert type_secret("hunter2!")
 
 
+def test_a_secret_that_a_login_types_cannot_be_set_to_a_seed_s_url(admin):
+    login = {"url": PAGE, "logged_out": "#code", "steps": [TYPES_SEED]}
+    identity = Identity.objects.create(name="shop", workload_class=add_class("reports", login=login))
+    with pytest.raises(Invalid, match="would send `otp` to the site"):
+        credentials.set_secret(admin, identity, "otp", f"otpauth://totp/shop?secret={SEED}")
+    assert not Secret.objects.exists()
+
+
 def test_the_secret_that_a_login_makes_codes_from_must_be_set_to_a_seed(admin, identity):
     with pytest.raises(Invalid, match="looks like one code"):
         credentials.set_secret(admin, identity, "otp", "481516")
