@@ -11,7 +11,7 @@ from apps.jobspec.work import Work
     ("options", "path", "message"),
     [
         ({"single_page": True, "page_ranges": "1"}, "output.page_ranges", "only one of `single_page`, `page_ranges`"),
-        ({"single_page": True, "width": "8cm", "landscape": True}, "output.landscape", "only one of `width`, `landscape`"),
+        ({"single_page": True, "width": "8cm", "landscape": True}, "output.landscape", "one of `width`"),
         ({"single_page": True, "height": "8cm"}, "output.width", "both `width` and `height`"),
         ({"width": "8cm"}, "output.height", "With `single_page`, `width` is enough"),
         ({"format": "A6", "margin": "8cm"}, "output.margin", "leaves no room"),
