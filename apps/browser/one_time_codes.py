@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from apps.browser import failures
 from apps.browser.timeouts import Timeouts
 from apps.core.auth import totp
+from apps.jobspec.work import Work
 
 ClaimCode = Callable[[str, int, float], Awaitable[totp.CodePeriod]]
 """Takes a secret's name, its period, and the most by which to extend the lease for a wait.
@@ -23,6 +24,16 @@ def get_seed(secrets: Mapping[str, str], name: str) -> totp.Seed:
         return totp.parse_secret(name, secrets[name])
     except totp.InvalidSeed as error:
         raise failures.job_failed("invalid_totp_seed", str(error)) from None
+
+
+def check_seeds(secrets: Mapping[str, str], work: Work) -> None:
+    """Raise JobFailed if the work makes codes from a secret that is no seed, or would send a seed to the site."""
+    for _, name in work.totp_secrets:
+        get_seed(secrets, name)
+    for _, name in work.sent_secrets:
+        if totp.is_url(secrets[name]):
+            message = f"The secret `{name}` is a TOTP seed, which is never sent to a site. Use `totp`."
+            raise failures.job_failed("invalid_totp_seed", message)
 
 
 class OneTimeCodes:

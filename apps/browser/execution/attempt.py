@@ -20,7 +20,7 @@ from apps.browser.execution.job_playwright import JobPlaywright
 from apps.browser.executors.base import Executor, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
-from apps.browser.one_time_codes import ClaimCode, OneTimeCodes, get_seed
+from apps.browser.one_time_codes import ClaimCode, OneTimeCodes, check_seeds
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.tabs import Tabs
@@ -91,8 +91,7 @@ def _check_before_start(spec: AttemptSpec) -> None:
     for work in spec.works:
         if unknown := sorted(work.secret_names - spec.secrets.keys()):
             raise failures.unknown_secret(unknown[0])
-        for _, name in work.totp_secrets:
-            get_seed(spec.secrets, name)
+        check_seeds(spec.secrets, work)
     if "trace" in spec.work.diagnostics and (spec.session is not None or spec.secrets):
         raise JobFailed(TRACE_REFUSED)
 

@@ -88,6 +88,13 @@ async def test_a_secret_that_is_no_seed_fails_before_the_site_is_opened(with_see
     assert not site.visits
 
 
+async def test_a_login_that_would_type_a_seed_fails_before_the_site_is_opened(with_seed, site):
+    steps = [{"do": "fill", "selector": "input", "secret": "otp"}]
+    login = Login.model_validate({"url": site.url(), "logged_out": "input", "steps": steps})
+    outcome = await with_seed("<input>", seed=f"otpauth://totp/x?secret={SEED}", login=login, session={})
+    assert (cause(outcome), site.visits) == (("application", "invalid_totp_seed"), [])
+
+
 async def test_the_seed_is_never_sent_to_the_browser(with_seed, monkeypatch):
     monkeypatch.setattr(connection, "encode_message", encode := Mock(wraps=connection.encode_message))
     assert output(await with_seed("<input>", steps=[FILL, {"do": "screenshot"}, {"do": "pdf"}], output="content"))
