@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from apps.jobspec.base import Model, Pixels, Selector, Text
+from apps.jobspec.base import FieldError, Model, Pixels, Selector, Text
 
 PAPER_INCHES = {
     "Letter": (8.5, 11.0),
@@ -119,9 +119,9 @@ class ScreenshotOptions(Model):
         self.allow_one("full_page", "selector")
         self.allow_one("clip", "selector")
         if self.quality is not None and self.format == "png":
-            raise ValueError('`quality` needs `format` to be "jpeg" or "webp".')
+            raise FieldError("quality", '`quality` needs `format` to be "jpeg" or "webp".')
         if self.omit_background and self.format == "jpeg":
-            raise ValueError('`omit_background` needs `format` to be "png" or "webp".')
+            raise FieldError("omit_background", '`omit_background` needs `format` to be "png" or "webp".')
         return self
 
 
@@ -141,7 +141,13 @@ def _expand_margin(value: Any) -> Any:
 Margins = Annotated[Margin, BeforeValidator(_expand_margin, json_schema_input_type=Margin | float | str)]
 
 
-MetadataText = Annotated[str, Field(max_length=MAX_METADATA_LENGTH)]
+def _validate_metadata_text(text: str) -> str:
+    if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", text):  # readers stop at NUL, and ESC starts a language code
+        raise ValueError("Must not have control characters, other than tabs and line breaks.")
+    return text
+
+
+MetadataText = Annotated[str, Field(max_length=MAX_METADATA_LENGTH), AfterValidator(_validate_metadata_text)]
 
 
 def _join_keywords(value: Any) -> Any:
@@ -187,8 +193,8 @@ class PdfOptions(Model):
     """The pages to keep, such as "1-3, 5"."""
     single_page: bool = False
     """Print one page that has the paper's width and is as long as the content."""
-    tagged: bool = False
-    """Include the document's structure and language, for screen readers."""
+    tagged: bool | None = None
+    """Include the document's structure and language, for screen readers. By default only with `outline`."""
     outline: bool = False
     """Include bookmarks for the headings. Chromium builds them from the tags, so the PDF is tagged too."""
     metadata: PdfMetadata | None = None
@@ -201,11 +207,18 @@ class PdfOptions(Model):
         if self.single_page and self.height is None:
             self.allow_one("width", "landscape")
         elif (self.width is None) != (self.height is None):
-            raise ValueError("Give both `width` and `height`, or neither. With `single_page`, `width` is enough.")
+            message = "Give both `width` and `height`, or neither. With `single_page`, `width` is enough."
+            raise FieldError("width" if self.width is None else "height", message)
         self.allow_one("format", "width")
         self.allow_one("single_page", "page_ranges")
         if self.paper and (fault := get_margin_error(self.margins, self.paper)):
-            raise ValueError(fault)
+            raise FieldError("margin", fault)
+        return self
+
+    @model_validator(mode="after")
+    def _check_outline(self) -> Self:
+        if self.outline and self.tagged is False:
+            raise FieldError("tagged", "Cannot be false with `outline`, because bookmarks are built from the tags.")
         return self
 
     @property

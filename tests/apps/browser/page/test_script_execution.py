@@ -20,6 +20,7 @@ from tests.apps.browser.support import (
     pdf,
     picture,
     result,
+    script_reply,
 )
 from tests.support.servers.sites import Reply
 
@@ -39,17 +40,16 @@ def other(site):
 
 @pytest.fixture
 def run(job, site):
+    site.add("/ran.js", script_reply("new Image().src = document.currentScript.src.replace('.js', '')"))
     route = RouteRules(allow_private=(site.address, f"localhost:{site.server_port}"))
-    return lambda page, javascript=False, **fields: job(
-        page, javascript=javascript, route=route, timeout_s=25, **fields
-    )
+    return lambda page, javascript=False, **fields: job(page, javascript=javascript, route=route, **fields)
 
 
 def telltale(name, more=""):
     """Return a page that requests `/ran` from each kind of script, and `/noscript` if scripts are off."""
     report = f"new Image().src='/ran?{name}'"
     handlers = " ".join(f'on{event}="{report}"' for event in EVENTS)
-    return f"""<!doctype html><body {handlers}><script>{report}</script><script src=/ran?{name}></script>
+    return f"""<!doctype html><body {handlers}><script>{report}</script><script src=/ran.js?{name}></script>
     <noscript><p>Scripts are off in {name}</p><img src=/noscript?{name}></noscript>{more}<p style=height:2000px>"""
 
 
@@ -195,3 +195,17 @@ async def test_a_class_s_login_runs_with_scripts_and_the_job_s_page_without(run,
     assert b"Scripts are off in report" in output(outcome)
     assert outcome.logged_in
     assert (reports(site, "/ran"), reports(site, "/noscript")) == (set(), {"report"})
+
+
+async def test_an_application_s_empty_shell_is_captured_without_a_warning(run, site):
+    site.add("/app.js", script_reply(""))
+    page = """<!doctype html><link rel=preload as=script href=/app.js><link rel=modulepreload href=/app.js?module>
+    <script type=module src=/app.js?module></script><p aria-busy=true>Loading…"""
+    outcome = await run(page, output="screenshot", fail_on=["console_error"])
+    assert (picture(outcome).size, outcome.warnings) == ((1280, 720), [])
+
+
+async def test_a_pdf_has_a_frame_whose_width_depends_on_the_paper(run, site, other):
+    site.add("/frame", coloured(GREEN))
+    outcome = await run(f"<!doctype html><iframe width=100% src={other}/frame></iframe>", output="pdf")
+    assert (len(pdf(outcome).pages), outcome.warnings) == (1, [])
