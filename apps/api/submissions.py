@@ -1,7 +1,8 @@
 """Submitting the job in a request, and repeating an overload refusal without a thread or the database."""
 
+import hashlib
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 from django.contrib.auth.models import User
@@ -27,11 +28,13 @@ class _RefusedCaller(NamedTuple):
     """The classes to which the caller was just found to be allowed to submit."""
 
 
-_refused_callers: dict[Hashable, _RefusedCaller] = {}
+_refused_callers: dict[bytes, _RefusedCaller] = {}
 
 
-def _build_caller_key(request: HttpRequest) -> Hashable:
-    return request.method, request.path, *map(request.META.get, _CALLER_HEADERS)
+def _build_caller_key(request: HttpRequest) -> bytes:
+    """Return a digest, so that no token outlives its request in memory."""
+    caller = [request.method, request.path, *map(request.META.get, _CALLER_HEADERS)]
+    return hashlib.sha256(ascii(caller).encode()).digest()
 
 
 def submit(request: Request, read_upload: Callable[[Request], Upload]) -> Job:

@@ -218,13 +218,17 @@ class IframeCapturer:
         """Wait for the iframe to be painted. Return false if it is out of view, where it never is."""
         if not await element.evaluate(_IS_IN_VIEW):
             return False
+        await self.wait_for_document_paint(frame)
+        return True
+
+    async def wait_for_document_paint(self, frame: Frame) -> None:
+        """Wait for a frame's document to be painted, and then for its iframes that are in view."""
         if frame not in self._tab.unresponsive_frames:
             async with best_effort(STALL_S):  # RenderWaiter warns about an unresponsive frame
                 await frame.call(_PAINTED)
                 for inner in frame.children:
                     if inner.url and await (owner := await inner.get_owner_element()).evaluate(IS_SHOWN):
                         await self.wait_for_paint(inner, owner)
-        return True
 
 
 def undo_afterwards(tab: Tab, changes: list[RemoteObject]) -> contextlib.AbstractAsyncContextManager[None]:

@@ -92,6 +92,8 @@ class Screenshotter:
         async with tab.restore_afterwards(
             lambda: tab.session.send("Emulation.setPageScaleFactor", {"pageScaleFactor": zoom})
         ):
+            # An iframe's process learns of the zoom only once the page has been painted with it.
+            await self._build_iframe_capturer("allow").wait_for_document_paint(tab.page.main_frame)
             yield
 
     async def _take_early(self, waiter: RenderWaiter, options: ScreenshotOptions) -> bytes | None:

@@ -65,7 +65,7 @@ _ADVICE_BY_CODES = {
     "not_settled": f"{_NOT_SETTLED_ADVICE} To accept the page as it is, take this code out of fail_on.",
     "selector_outdated": "Record the journey again, or take this code out of fail_on.",
     "page_crashed": "The page may need too much memory. Try a smaller part of it, or block images and media.",
-    "invalid_totp_seed": "Use `totp` for a secret with the site's setup key or otpauth:// URL, and `secret` for others.",
+    "invalid_totp_seed": "Use `totp` for a site's setup key or otpauth:// URL, and `secret` for other secrets.",
     "unknown_secret": "Ask the class's owner to set that secret on the identity.",
     "name_not_resolved": "Check the spelling of the site's name, and that the host can resolve it.",
     "proxy_unreachable proxy_auth_failed proxy_refused proxy_error": "Ask an admin to check the route's proxy.",

@@ -163,7 +163,7 @@ def test_an_idle_monitoring_cycle_does_not_grow_with_the_fleet(host):
     assert Reading.objects.filter(subject="three").count() == 2
 
 
-def test_dispatching_events_without_a_subscriber_takes_four_statements(host):
+def test_dispatching_events_without_a_subscriber_takes_three_statements(host):
     submit()
     finish(*claim_all(add_group(host)))
-    assert count_statements(dispatch.dispatch_events) == 4
+    assert count_statements(dispatch.dispatch_events) == 3
