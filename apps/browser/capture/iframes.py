@@ -83,14 +83,16 @@ class Iframe:
     """The position of its content on the page."""
 
 
-async def find_unpainted(tab: Tab, box: Box) -> list[Iframe]:
-    """Return the iframes that would be partly blank in a screenshot of `box`."""
+async def find_unpainted(tab: Tab, box: Box, trusts_viewport: bool) -> list[Iframe]:
+    """Return the iframes that may be partly blank in a screenshot of `box`."""
     if not tab.page.main_frame.children:
         return []
     _, viewport = await get_layout(tab)
     iframes = await find_outermost(tab.page.main_frame, _is_cross_origin, viewport)
     parts = [(iframe, iframe.box.intersect(box)) for iframe in iframes]
-    return [iframe for iframe, part in parts if part.has_area and part != part.intersect(viewport)]
+    return [
+        iframe for iframe, part in parts if part.has_area and not (trusts_viewport and part == part.intersect(viewport))
+    ]
 
 
 async def find_outermost(

@@ -60,6 +60,7 @@ class Screenshotter:
         self._builder = builder
         self._adjuster = adjuster
         self._subject_size: list[int] | None = None
+        self._has_zoomed_in = False
 
     async def take(self, options: ScreenshotOptions, element: Element | None = None) -> bytes:
         waiter = RenderWaiter(self._tab, options.animations)
@@ -85,7 +86,8 @@ class Screenshotter:
         """Undo a mobile page's zoom meanwhile. A cross-site iframe is painted at that zoom, and would be blurred."""
         tab = self._tab
         zoom = await get_zoom(tab) if self._device.is_mobile and tab.page.main_frame.children else 1
-        if zoom >= 1:
+        self._has_zoomed_in = zoom < 1
+        if not self._has_zoomed_in:
             yield
             return
         await tab.session.send("Emulation.setPageScaleFactor", {"pageScaleFactor": 1})
@@ -135,7 +137,9 @@ class Screenshotter:
         return await asyncio.to_thread(stitch.overlay_tiles, size, self._position_tiles(tiles, box), {"format": "png"})
 
     async def _capture_with_iframes(self, options: ScreenshotOptions, box: Box | None) -> bytes:
-        if box is None or not (unpainted := await iframes.find_unpainted(self._tab, box)):
+        # After zooming in, most of the layout viewport is off the screen, and its iframes may not be painted.
+        trusts_viewport = not self._has_zoomed_in
+        if box is None or not (unpainted := await iframes.find_unpainted(self._tab, box, trusts_viewport)):
             return await self._capture_masked(options, box)
         _, viewport = await get_layout(self._tab)
         page = await self._capture_masked(ScreenshotOptions(omit_background=options.omit_background), box)
@@ -144,7 +148,8 @@ class Screenshotter:
         tiles = self._position_tiles(tiles, box)
         # The part in the viewport was painted, and includes the fixed elements in front of the iframe.
         in_view = viewport.intersect(box).moved(-box.x, -box.y).scaled(self._device.scale)
-        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, get_encoding(options), in_view)
+        spared = in_view if trusts_viewport else None
+        return await asyncio.to_thread(stitch.overlay_tiles, page, tiles, get_encoding(options), spared)
 
     def _build_iframe_capturer(self, animations: str) -> iframes.IframeCapturer:
         async def shoot() -> bytes:
