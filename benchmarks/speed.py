@@ -68,7 +68,7 @@ def run(
     results: dict[str, Any] = {}
     with pages.served() as address:
         if {"rates", "alone", "idle"} & set(parts):
-            with _system(address) as system, ExitStack() as stack:
+            with _system(address, WARM in ours) as system, ExitStack() as stack:
                 results["sandboxed"] = sandboxed = launch.is_sandboxed(system)
                 others = {
                     name: stack.enter_context(launch.started(command, sandboxed=sandboxed))
@@ -92,12 +92,13 @@ def run(
 
 
 @contextmanager
-def _system(address: str) -> Iterator[System]:
+def _system(address: str, with_warm_class: bool = False) -> Iterator[System]:
+    """A warm class has a pool of its own, and so a second worker, which costs CPU and memory even without jobs."""
     policy = {
         "routes": [{"name": "default", "allow_private": [address]}],
         "classes": [
             {"name": "app", "representative": {"url": f"http://{address}/app", "output": "screenshot"}},
-            {"name": three_pages.CLASSES[WARM], "isolation": "warm"},
+            *([{"name": three_pages.CLASSES[WARM], "isolation": "warm"}] if with_warm_class else []),
         ],
     }
     with System() as system:
