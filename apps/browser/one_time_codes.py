@@ -32,8 +32,7 @@ def check_seeds(secrets: Mapping[str, str], work: Work) -> None:
         get_seed(secrets, name)
     for _, name in work.sent_secrets:
         if totp.is_url(secrets[name]):
-            message = f"The secret `{name}` is a TOTP seed, which is never sent to a site. Use `totp`."
-            raise failures.job_failed("invalid_totp_seed", message)
+            raise failures.job_failed("invalid_totp_seed", totp.describe_sent_seed(name))
 
 
 class OneTimeCodes:

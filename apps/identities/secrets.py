@@ -30,7 +30,7 @@ def check_usable(identity: Identity, work: Work) -> None:
     seed_keys = {key for _, key in (*work.totp_secrets, *_get_login_work(identity).totp_secrets)}
     for place, key in work.sent_secrets:
         if key in seed_keys or _is_known_seed(stored[key]):
-            raise Invalid(f"The secret `{key}` is a TOTP seed, which is never sent to a site. Use `totp`.", *place)
+            raise Invalid(totp.describe_sent_seed(key), *place)
 
 
 def _is_known_seed(secret: Secret) -> bool:

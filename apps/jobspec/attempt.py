@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from apps.core.job_limits import JobLimits as JobLimits
+from apps.core.job_limits import JobLimits
 from apps.egress.route_rules import RouteRules
 from apps.egress.tls.client_certificate import ClientCertificate
 from apps.jobspec.login import Login

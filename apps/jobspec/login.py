@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from apps.core.auth import totp
 from apps.jobspec.base import Model, Phrase, Selector, Url, field_check
 from apps.jobspec.recording import Recording
 from apps.jobspec.steps import Step
@@ -55,7 +56,7 @@ class Login(Model):
         if not self.work.urls:
             raise ValueError("No page is ever opened. Give the login page's `url`.")
         if both := {name for _, name in self.work.sent_secrets} & {name for _, name in self.work.totp_secrets}:
-            raise ValueError(f"The secret `{min(both)}` is a TOTP seed, which is never sent to a site. Use `totp`.")
+            raise ValueError(totp.describe_sent_seed(min(both)))
         return self
 
     @property

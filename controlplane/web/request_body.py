@@ -10,9 +10,9 @@ from django import db
 from django.core.exceptions import RequestAborted
 
 from apps.core.errors import TooLarge, Unavailable
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.jobs.admission import services as admission
-from apps.jobspec.attempt import JobLimits
 from controlplane.web import thread_pools
 from controlplane.web.connection_limits import LIMITS
 from controlplane.web.semaphores import RETRY_AFTER_S, Semaphore

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 from apps.configuration.entries.changes import PolicyEdit
 from apps.configuration.entries.fields import MASK
 from apps.core.errors import Invalid, TooLarge
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.identities.models import Identity
 from apps.jobs.admission import parsing as job_parsing
 from apps.jobs.admission import policy_checks
 from apps.jobspec import recording_redaction
-from apps.jobspec.attempt import JobLimits
 from apps.jobspec.login import Login
 from apps.jobspec.recording import Recording
 from apps.jobspec.validation import validate_model

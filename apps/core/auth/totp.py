@@ -60,6 +60,11 @@ def find_next_period(period_s: int, now: float, used_until: float) -> CodePeriod
     return CodePeriod(starts_at, starts_at + period_s, max(0, starts_at - now))
 
 
+def describe_sent_seed(name: str) -> str:
+    """Return the error message for a job or a login that would send this secret to a site."""
+    return f"The secret `{name}` is a TOTP seed, which is never sent to a site. Use `totp`."
+
+
 def is_url(text: str) -> bool:
     return bool(_URL.fullmatch(text))
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, ValidationError
 
 from apps.core.errors import ErrorDetail, Invalid, TooLarge
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.egress.url_parsing import parse_url
 from apps.jobs.admission.job_json import DEFAULT_CLASS as DEFAULT_CLASS
@@ -18,7 +19,7 @@ from apps.jobs.admission.job_json import parse_json as parse_json
 from apps.jobs.admission.job_json import wrap_recorder_export as wrap_recorder_export
 from apps.jobspec import recording_redaction
 from apps.jobspec.assets import normalize_name, require_uploads
-from apps.jobspec.attempt import HtmlBundle, JobLimits
+from apps.jobspec.attempt import HtmlBundle
 from apps.jobspec.outcome import TRACE_REFUSED
 from apps.jobspec.outputs import Pdf, Screenshot
 from apps.jobspec.recording import RecordedSecret, RecordedViewport, Recording

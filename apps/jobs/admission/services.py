@@ -13,6 +13,7 @@ from django.utils import timezone
 from apps.core.db import raw_sql
 from apps.core.db.read_cache import ReadCache
 from apps.core.errors import DestinationDenied, Forbidden, IdempotencyConflict, Invalid, Overloaded, Refusal
+from apps.core.job_limits import JobLimits
 from apps.egress import route_rules
 from apps.jobs import inputs
 from apps.jobs.admission import backpressure, enqueue, policy_checks, refusal_cache, refusal_counts, sql
@@ -21,7 +22,6 @@ from apps.jobs.admission.parsing import JobRequest, Submission, Upload, parse_su
 from apps.jobs.admission.policy_checks import RegionRoute, ResolvedRequest
 from apps.jobs.models import Job, RecurringJob
 from apps.jobs.queue.backlog import QueueCounts
-from apps.jobspec.attempt import JobLimits
 from apps.policies import permissions
 from apps.policies.models import WorkloadClass
 

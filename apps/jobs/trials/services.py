@@ -12,6 +12,7 @@ from django.db.models.functions import Now
 
 from apps.core.errors import Conflict, Refusal
 from apps.core.events import event_log
+from apps.core.job_limits import JobLimits
 from apps.core.rendering.formats import pluralize
 from apps.fleet.models import Host, Reservation, ReservationState
 from apps.identities.models import Identity
@@ -19,7 +20,7 @@ from apps.jobs.admission import services as admission
 from apps.jobs.admission.parsing import Submission, Upload, parse_submission
 from apps.jobs.lifecycle import transitions
 from apps.jobs.models import Artifact, ArtifactPurpose, Job, Lease
-from apps.jobspec.attempt import JobLimits, ReuseLimits
+from apps.jobspec.attempt import ReuseLimits
 from apps.policies import profile_approvals
 from apps.policies.models import Profile, Region, Route, WorkloadClass
 

@@ -5,9 +5,10 @@ from django.db import models
 from django.db.models import UniqueConstraint
 
 from apps.core.fields import EncryptedJSONField
+from apps.core.job_limits import JobLimits
 from apps.core.models import NamedModel
 from apps.core.states import Mode
-from apps.jobspec.attempt import JobLimits, ReuseLimits
+from apps.jobspec.attempt import ReuseLimits
 
 MAX_JOB_TIMEOUT_S = 3600
 WARM_POLICY = "warm"

@@ -11,11 +11,11 @@ from django.core.files.storage import default_storage
 from PIL import Image
 
 from apps.browser.capture import stitch
+from apps.core.job_limits import JobLimits
 from apps.core.storage.local import DurableStorage
 from apps.core.units import MB
 from apps.jobs.artifacts import storage as artifact_storage
 from apps.jobs.models import Attempt
-from apps.jobspec.attempt import JobLimits
 from controlplane.config import storage_url
 from tests.apps.browser.support import cause
 from tests.support.servers.s3 import S3

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from apps.configuration.entries import embedded_jobs
 from apps.core.errors import Invalid, Refusal, TooLarge
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.jobs.admission.job_json import with_output
 from apps.jobs.admission.parsing import Upload, parse_submission
 from apps.jobs.inputs import mask_credentials, mask_secrets
 from apps.jobs.trials import services as trials
-from apps.jobspec.attempt import JobLimits
 from apps.jobspec.work import Work
 from tests.support.factories.recordings import change, down, export, navigate, on, up, viewport
 

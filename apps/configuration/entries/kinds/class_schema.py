@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from apps.configuration.entries.fields import FieldGroup, Name, PolicyEntry, UserName, deduplicate
-from apps.jobspec.attempt import JobLimits
+from apps.core.job_limits import JobLimits
 from apps.policies.models.classes import MAX_JOB_TIMEOUT_S, default_remeasure_on, default_retry_on
 
 JobSeconds = Annotated[float, Field(gt=0, le=MAX_JOB_TIMEOUT_S)]

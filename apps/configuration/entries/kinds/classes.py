@@ -13,8 +13,8 @@ from apps.configuration.entries.fields import FlatValues, PolicyEntry
 from apps.configuration.entries.kinds.class_schema import ClassEntry
 from apps.core.auth import accounts
 from apps.core.errors import Invalid
+from apps.core.job_limits import JobLimits
 from apps.jobs.inputs import mask_secrets
-from apps.jobspec.attempt import JobLimits
 from apps.policies import audit, isolation_changes, permissions, profile_approvals
 from apps.policies.models import Boundary, ClassRoute, IsolationPolicy, Profile, Region, Route, WorkloadClass
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 from PIL import Image, ImageChops
-from playwright.async_api import async_playwright
 from pypdf import PdfReader
 
 from apps.egress.route_rules import RouteRules
@@ -43,16 +42,6 @@ DEVICES = [DeviceProfile(), DeviceProfile("de-DE", "Europe/Berlin", 600, 700, 2,
 @pytest.fixture(scope="module")
 def chromium_path(each_build):
     return each_build
-
-
-@pytest.fixture(scope="module")
-async def plain_browser(chromium_path):
-    """With site isolation, which Loadline always has. Chromium draws an isolated frame at a scale of 1."""
-    async with (
-        async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=chromium_path, args=["--site-per-process"]) as browser,
-    ):
-        yield browser
 
 
 @pytest.fixture

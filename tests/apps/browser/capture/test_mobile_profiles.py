@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 from PIL import Image, ImageChops
-from playwright.async_api import async_playwright
 
 from apps.egress.route_rules import RouteRules
 from apps.jobspec.attempt import DeviceProfile
@@ -31,15 +30,6 @@ REPORT = """<body><script>addEventListener("load", () => requestAnimationFrame(a
 @pytest.fixture(scope="module")
 def chromium_path(each_build):
     return each_build
-
-
-@pytest.fixture(scope="module")
-async def plain_browser(chromium_path):
-    async with (
-        async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=chromium_path, args=["--site-per-process"]) as browser,
-    ):
-        yield browser
 
 
 def take_reports(site):

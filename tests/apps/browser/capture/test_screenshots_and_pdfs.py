@@ -8,7 +8,8 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from apps.jobspec.attempt import DeviceProfile, HtmlBundle, JobLimits
+from apps.core.job_limits import JobLimits
+from apps.jobspec.attempt import DeviceProfile, HtmlBundle
 from tests.apps.browser.support import (
     BLUE,
     GREEN,

@@ -7,9 +7,9 @@ import zipfile
 import pytest
 
 from apps.browser.diagnostics import collector, traces
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.jobspec.artifact_files import open_content
-from apps.jobspec.attempt import JobLimits
 from tests.apps.browser.support import GREEN, cause, click, coloured, never, output, picture, script_reply, warned
 from tests.support.servers.sites import Reply
 

@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from apps.core.failures import ErrorKind, Failure
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.egress.route_rules import RouteRules
-from apps.jobspec.attempt import JobLimits
 from tests.apps.browser.support import (
     GREEN,
     RED,

@@ -2,8 +2,9 @@
 
 import pytest
 
+from apps.core.job_limits import JobLimits
 from apps.egress.route_rules import RouteRules
-from apps.jobspec.attempt import DeviceProfile, JobLimits
+from apps.jobspec.attempt import DeviceProfile
 from tests.apps.browser.support import RED, cause, output, picture, result, script_reply
 from tests.support.servers.sites import Reply
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from apps.jobspec.attempt import HtmlBundle, JobLimits
+from apps.core.job_limits import JobLimits
+from apps.jobspec.attempt import HtmlBundle
 from tests.apps.browser.support import (
     RED,
     cause,

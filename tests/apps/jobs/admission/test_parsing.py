@@ -5,10 +5,10 @@ import base64
 import pytest
 
 from apps.core.errors import Invalid, TooLarge
+from apps.core.job_limits import JobLimits
 from apps.core.units import MB
 from apps.jobs.admission.job_json import parse_json, with_output
 from apps.jobs.admission.parsing import Upload, parse_submission
-from apps.jobspec.attempt import JobLimits
 from apps.jobspec.work import Work
 
 URL = "https://site.example/"
