@@ -58,6 +58,8 @@ class ElementSearch:
         chains = await _prepare_chains(tab, frame, [candidate.chain for candidate in self._candidates])
         kinds = [candidate.kind for candidate in self._candidates]
         best = await frame.evaluate_handle(scripts.FIND_BEST_MATCH, [chains, kinds, self.needs_file_input])
+        if element := best.as_element():
+            return ElementMatch(element, self._candidates[0].alternative, [False] * len(chains), began)
         try:
             count, misses = await best.evaluate("best => [best.count, best.misses]")
             if not count:

@@ -55,13 +55,12 @@ class InputActions:
 
     async def click(self, window: Window, frame: Frame, element: ElementHandle, step: RecordedClick) -> None:
         await element.wait_for_element_state("stable")
-        position = await element.evaluate(scripts.GET_CLICK_POINT, [step.offset_x, step.offset_y])
+        offset = [step.offset_x, step.offset_y]
         count, button = 2 if step.type == "doubleClick" else 1, _BUTTONS.get(step.button)
         if button and step.device_type == "mouse":
-            await pointer.click(
-                element, frame, button=button, click_count=count, delay=step.duration, position=position
-            )
+            await _click_with_mouse(frame, element, offset, button, count, step.duration)
             return
+        position = await element.evaluate(scripts.GET_CLICK_POINT, offset)
         point, session = await pointer.wait_for_point(element, frame, position), window.tab.session
         modifiers = sum(bit for name, bit in _MODIFIER_BITS.items() if any(key.startswith(name) for key in self._held))
         if step.device_type == "touch":
@@ -73,10 +72,10 @@ class InputActions:
 
     async def change(self, window: Window, element: ElementHandle, value: str, at_once: bool) -> bool:
         """Set a field's value. Return false if typing failed, and filling the text in at once may still work."""
-        field_type = await element.evaluate(scripts.GET_FIELD_TYPE)
+        field_type, is_ready = await element.evaluate(scripts.DESCRIBE_FIELD)
         expected: str | bool | None = value
         if field_type in _TEXT_TYPES:
-            await self._write(window, element, value, at_once)
+            await self._write(window, element, value, at_once, is_ready)
         elif field_type in _PICKER_TYPES:
             await element.fill(value)
         elif field_type == "select":
@@ -102,16 +101,21 @@ class InputActions:
             return False
         raise job_failed("step_failed", "The field did not keep the value: the page refused, cut or replaced it.")
 
-    async def _write(self, window: Window, element: ElementHandle, text: str, at_once: bool) -> None:
+    async def _write(self, window: Window, element: ElementHandle, text: str, at_once: bool, is_ready: bool) -> None:
+        """A field that `is_ready` needs none of Playwright's waits, each of which takes several CDP calls."""
         # Pasted text is recorded while Control is down, and a line break must not become an Enter that sends the form.
         is_pasted = any(key.startswith(_SHORTCUTS) for key in self._held)
-        await element.wait_for_element_state("editable")
-        async with _restrict_input_to(element):
-            if at_once or is_pasted or not text.isprintable() or not 0 < len(text) <= MAX_TYPED_CHARACTERS:
+        is_typed = not (at_once or is_pasted) and text.isprintable() and 0 < len(text) <= MAX_TYPED_CHARACTERS
+        if not is_ready:
+            await element.wait_for_element_state("editable")
+        async with _restrict_input_to(element, selects_text=is_typed and is_ready):
+            if not is_typed:
                 await element.fill(text)
                 return
-            await element.select_text()
-            await element.focus()
+            if not is_ready:
+                await element.select_text()
+            if not (is_ready and await element.evaluate(scripts.HAS_FOCUS)):
+                await element.focus()
             await window.page.keyboard.type(text[:-1])
             # This raises if the page has navigated, which only the last key may cause.
             if await element.evaluate("field => field.isConnected"):
@@ -135,9 +139,34 @@ class InputActions:
         return True
 
 
+async def _click_with_mouse(
+    frame: Frame, element: ElementHandle, offset: list[float | None], button: pointer.Button, count: int, hold_ms: float
+) -> None:
+    """Click an element that has stopped moving.
+
+    Playwright's `click` would wait another two frames to see that, so it is used only if something is in the way.
+    """
+    if frame.parent_frame:
+        target = {"position": await element.evaluate(scripts.GET_CLICK_POINT, offset)}
+    else:
+        target = await element.evaluate(scripts.PREPARE_CLICK, offset)
+    if point := target.get("point"):
+        await frame.page.mouse.click(**point, button=button, click_count=count, delay=hold_ms)
+        if not await _remove_click_guard(element):
+            return
+    await pointer.click(element, frame, button=button, click_count=count, delay=hold_ms, position=target["position"])
+
+
+async def _remove_click_guard(element: ElementHandle) -> bool:
+    """Return true if the guard has blocked the click."""
+    with contextlib.suppress(PlaywrightError):  # it has gone with its document
+        return bool(await element.evaluate(scripts.REMOVE_CLICK_GUARD))
+    return False
+
+
 @contextlib.asynccontextmanager
-async def _restrict_input_to(field: ElementHandle) -> AsyncIterator[None]:
-    guard = await field.evaluate_handle(scripts.GUARD_INPUT)
+async def _restrict_input_to(field: ElementHandle, selects_text: bool) -> AsyncIterator[None]:
+    guard = await field.evaluate_handle(scripts.GUARD_INPUT, selects_text)
     try:
         yield
     except PlaywrightError:

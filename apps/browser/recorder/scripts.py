@@ -1,8 +1,10 @@
 """The JavaScript that finds, checks and changes a recording's elements in a page."""
 
+from apps.browser.automation.frame_geometry import GET_PARENT
 from apps.browser.page.scripts import ELEMENTS
 
 _STORED_MATCHES = 'Symbol.for("loadline.matches")'
+_CLICK_GUARD = 'Symbol.for("loadline.click")'
 _QUERY = rf"""(root, part) => {{
   {ELEMENTS}
   const squeezed = text => text.replace(/\s+/g, " ").trim();
@@ -69,6 +71,7 @@ _MATCHES = f"""(chains, onlyShown, needsFileInput) => {{
     .map(found => found.filter(element => element.isConnected && isUsable(element)));
 }}"""
 # A field's recorded text is its value at the time, which does not identify the field.
+# If all the selectors agree on one element, the result is that element, which saves the calls that read an object.
 FIND_BEST_MATCH = f"""([chains, kinds, needsFileInput]) => {{
   const all = ({_MATCHES})(chains, true, needsFileInput) ?? [];
   const worded = new Set(all.filter((_, at) => ["name", "text"].includes(kinds[at])).flat());
@@ -83,7 +86,8 @@ FIND_BEST_MATCH = f"""([chains, kinds, needsFileInput]) => {{
     const known = new Set(others), agreed = best.filter(element => known.has(element));
     if (agreed.length) best = agreed;
   }}
-  return {{element: best[0], count: best.length, misses: matches.map(found => !found.includes(best[0]))}};
+  const misses = matches.map(found => !found.includes(best[0]));
+  return best.length === 1 && !misses.includes(true) ? best[0] : {{element: best[0], count: best.length, misses}};
 }}"""
 COUNT_MATCHES = f"""([chains, onlyShown, wanted]) => {{
   const matches = ({_MATCHES})(chains, onlyShown), {{properties, attributes}} = JSON.parse(wanted);
@@ -108,15 +112,61 @@ GET_CLICK_POINT = """(element, [offsetX, offsetY]) => {
   if (showsParent || ![...element.getClientRects()].some(isOn)) return null;
   return {x: x - parseInt(style.borderLeftWidth), y: y - parseInt(style.borderTopWidth)};
 }"""
+# `mayBeDisabled` is true of more elements than Playwright takes for disabled, since Playwright then decides.
+_ANCESTORS = f"""
+  {GET_PARENT}
+  const withAncestors = element => element ? [element, ...withAncestors(getParent(element))] : [];
+  const mayBeDisabled = element => withAncestors(element)
+    .some(node => node.matches(":disabled, [aria-disabled]:not([aria-disabled=false])"));
+"""
+# Returns `position`, as `GET_CLICK_POINT` does. If the element can be clicked there at once, it also returns that
+# `point` of the viewport, and blocks a click that lands elsewhere, as on an overlay that the mouse's arrival has opened.
+PREPARE_CLICK = f"""(element, offset) => {{
+  {_ANCESTORS}
+  const before = element.getBoundingClientRect(), position = ({GET_CLICK_POINT})(element, offset);
+  const box = element.getBoundingClientRect(), {{scale, offsetLeft, offsetTop}} = window.visualViewport;
+  const mayScroll = box.x !== before.x || box.y !== before.y
+    || withAncestors(element).some(node => getComputedStyle(node).scrollBehavior === "smooth");
+  const isZoomed = scale !== 1 || offsetLeft || offsetTop || element.currentCSSZoom !== 1;
+  if (!position || mayScroll || isZoomed || mayBeDisabled(element) || matchMedia("(scripting: none)").matches)
+    return {{position}};
+  const [x, y] = [box.x + (offset[0] ?? box.width / 2), box.y + (offset[1] ?? box.height / 2)]
+    .map(pixels => Math.trunc(pixels * 100) / 100);
+  if (!element.contains(element.getRootNode().elementFromPoint(x, y))) return {{position}};
+  const control = element.matches("input, select, textarea") || element.isContentEditable ? element
+    : element.closest("button, a, [role=button], [role=link]") ?? element;
+  const guard = window[{_CLICK_GUARD}] = {{lifted: new AbortController(), hasBlocked: false}};
+  const check = event => {{
+    if (!event.isTrusted) return;
+    if (!guard.hasBlocked && event.composedPath().includes(control)) return guard.lifted.abort();
+    guard.hasBlocked = true;
+    event.preventDefault(), event.stopImmediatePropagation();
+  }};
+  for (const type of "pointerdown mousedown pointerup mouseup click auxclick dblclick contextmenu".split(" "))
+    window.addEventListener(type, check, {{capture: true, signal: guard.lifted.signal}});
+  return {{position, point: {{x, y}}}};
+}}"""
+# Returns true if the click was blocked.
+REMOVE_CLICK_GUARD = f"""() => {{
+  const guard = window[{_CLICK_GUARD}];
+  delete window[{_CLICK_GUARD}];
+  guard.lifted.abort();
+  return guard.hasBlocked;
+}}"""
 SCROLL_FRAME_INTO_VIEW = """frame => {
   const {width, height} = frame.getBoundingClientRect();
   if (!width || !height || !frame.checkVisibility({visibilityProperty: true})) return false;
   frame.scrollIntoView({block: "nearest", inline: "nearest", behavior: "instant"});
   return true;
 }"""
-GET_FIELD_TYPE = """field => field.localName === "input" ? field.type
-  : field.matches("select, textarea") ? field.localName : field.isContentEditable ? "editable" : "other"
-"""
+# Returns the field's type, and true if it is an `<input>` or a `<textarea>` that can be typed into at once.
+DESCRIBE_FIELD = f"""field => {{
+  {_ANCESTORS}
+  const type = field.localName === "input" ? field.type
+    : field.matches("select, textarea") ? field.localName : field.isContentEditable ? "editable" : "other";
+  const isShown = field.offsetWidth > 0 && field.offsetHeight > 0 && field.checkVisibility({{visibilityProperty: true}});
+  return [type, field.matches(":is(input, textarea):read-write") && isShown && !mayBeDisabled(field)];
+}}"""
 # An early Recorder saved a checkbox's `value` after each click, whether that checked or cleared it.
 SET_CHECKED = """(box, [value, clicked]) => {
   if (value === box.value && clicked && (clicked.closest("label")?.control ?? clicked) === box) return null;
@@ -125,7 +175,7 @@ SET_CHECKED = """(box, [value, clicked]) => {
   return wanted;
 }"""
 # Keys go to the focused element, and a page may move the focus or replace the field at any time.
-GUARD_INPUT = """field => {
+GUARD_INPUT = """(field, selectsText) => {
   const lifted = new AbortController();
   const guard = event => {
     const path = event.composedPath();
@@ -134,8 +184,10 @@ GUARD_INPUT = """field => {
   };
   for (const type of ["keydown", "beforeinput"])
     window.addEventListener(type, guard, {capture: true, signal: lifted.signal});
+  if (selectsText) field.select(), field.focus();
   return lifted;
 }"""
+HAS_FOCUS = "field => field.getRootNode().activeElement === field"
 GET_VALUE = """field => [
   field.matches("input[type=checkbox], input[type=radio]") ? field.checked : String(field.value ?? field.innerText),
   field.isConnected,

@@ -121,6 +121,44 @@ async def test_an_offset_waits_to_be_uncovered_and_gives_way_where_the_element_i
     assert outcome.failure is None
 
 
+async def test_a_click_that_lands_on_an_overlay_is_blocked_and_repeated(replay):
+    # The overlay opens as the mouse arrives, and closes once the blocked click has taken the mouse's button up again.
+    page = f"""{LOG}<button id=pay>Pay</button><p id=overlay hidden style="position:fixed;inset:0;margin:0"></p><script>
+    pay.addEventListener("mousemove", () => overlay.hidden = false, {{once: true}});
+    addEventListener("pointerup", () => overlay.hidden = true, true);
+    document.onpointerdown = document.onclick = event => seen.push(`${{event.type}} ${{event.target.id}}`)</script>"""
+    outcome = await replay(page, on("click", "#pay"), equal("seen", ["pointerdown pay", "click pay"]))
+    assert outcome.failure is None
+
+
+async def test_a_button_is_clicked_although_the_mouse_replaces_its_icon(replay):
+    page = f"""{LOG}<button onclick="seen.push(event.target.id)">
+    <b id=icon onmousemove="this.outerHTML = `<b id=lit>+`">+"""
+    assert (await replay(page, on("click", "#icon"), equal("seen", ["lit"]))).failure is None
+
+
+@pytest.mark.parametrize("attribute", ["disabled", "aria-disabled"])
+async def test_a_click_and_a_change_wait_until_their_element_is_enabled(replay, attribute):
+    page = f"""{LOG}<fieldset id=one {attribute}=true><button>Pay</button></fieldset>
+    <fieldset id=two {attribute}=true><input></fieldset><script>
+    onclick = oninput = event => seen.push(event.target.parentElement.hasAttribute("{attribute}"));
+    const enable = fields => setTimeout(() => fields.removeAttribute("{attribute}"), 300)</script>"""
+    steps = [holds("enable(one)"), on("click", "button"), holds("enable(two)"), change("a", "input")]
+    assert (await replay(page, *steps, equal("seen", [False, False]))).failure is None
+
+
+async def test_a_field_that_is_replaced_when_it_gets_the_focus_is_typed_into(replay):
+    page = f"""{LOG}<p><input onfocus="this.onfocus = null, this.outerHTML = `<input onkeyup=seen.push(event.key)>`">"""
+    assert (await replay(page, change("ab", "input"), equal("seen", ["a", "b"]))).failure is None
+
+
+async def test_a_form_is_filled_in_and_sent_without_javascript(replay, site):
+    site.add("/sent", "Thanks")
+    steps = change("Zoe", "input"), on("click", "button", **NAVIGATES)
+    outcome = await replay("<form action=/sent><input name=name value=old><button>Send", *steps, javascript=False)
+    assert (outcome.failure, [visit.target for visit in site.visits_to("/sent")]) == (None, ["/sent?name=Zoe"])
+
+
 async def test_each_kind_of_selector_finds_its_element(replay):
     page = f"""{LOG}<title>Pay</title><h1 id=heading>Pay</h1><button id=pay>Pay</button>
     <div id=cup aria-label=Mocha>.</div>
