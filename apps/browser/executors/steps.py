@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from collections.abc import Iterator
 from functools import cached_property, partial
 
 from playwright.async_api import ElementHandle, Frame, Locator
@@ -14,7 +15,7 @@ from apps.browser.capture.secret_masking import MARK_FIELD
 from apps.browser.executors.attached import AttachedExecutor
 from apps.browser.page import conditions, evaluation, scrolling
 from apps.browser.page.tab import Tab
-from apps.browser.steps import downloads, element_conditions
+from apps.browser.steps import downloads, element_conditions, plain_css
 from apps.browser.steps.lookahead import Lookahead
 from apps.core.failures import ErrorKind, Failure
 from apps.jobspec import steps
@@ -34,6 +35,10 @@ class StepsExecutor(AttachedExecutor):
     @cached_property
     def _lookahead(self) -> Lookahead:
         return Lookahead()
+
+    @cached_property
+    def _script_runner(self) -> evaluation.ScriptRunner:
+        return evaluation.ScriptRunner()
 
     async def run(self) -> None:
         page = self.window.page
@@ -126,10 +131,12 @@ class StepsExecutor(AttachedExecutor):
                 await target.first.scroll_into_view_if_needed()
             case steps.WaitFor():
                 self._awaited, self._target = conditions.describe_condition(step), None
-                await element_conditions.wait_for(frame, step)
+                if not await self._is_already_met(step):
+                    await element_conditions.wait_for(frame, step)
             case steps.Expect():
                 self._expectation = element_conditions.Expectation(step)
-                await self._expectation.wait(frame)
+                if not await self._is_already_met(step):
+                    await self._expectation.wait(frame)
                 self._expectation = None
             case steps.Evaluate():
                 await self._evaluate(step, frame)
@@ -157,24 +164,31 @@ class StepsExecutor(AttachedExecutor):
             frame, self._target = inner, None
         return frame
 
+    def _get_plain_selector(self, step: Step) -> str | None:
+        """Return the step's selector if it needs no Playwright. A trace shows only what Playwright does."""
+        return None if "trace" in self._work.diagnostics else plain_css.get_selector(step)
+
+    async def _is_already_met(self, step: steps.WaitFor | steps.Expect) -> bool:
+        selector = self._get_plain_selector(step)
+        return selector is not None and await plain_css.is_already_met(self.tab, selector, step)
+
     async def _evaluate(self, step: steps.Evaluate, frame: Frame) -> None:
         """Run a script over CDP, which is faster, unless it needs Playwright for its frame, its size or the trace."""
         self._awaited, arg = "the script to finish", json.dumps(step.arg)
         if step.frame or len(arg) + len(step.script) > locators.PART_CHARACTERS or "trace" in self._work.diagnostics:
             await evaluation.evaluate(frame, step, await locators.send_text(frame, arg), self._builder)
             return
-        try:
-            await evaluation.evaluate(self.tab.page.main_frame, step, {"text": arg}, self._builder)
-        except failures.BrowserError as error:
-            if error.message in _CDP_NAVIGATED:
-                raise failures.BrowserError(_NAVIGATED) from error
-            raise
+        with _explain_navigation():
+            await self._script_runner.evaluate(self.tab.page.main_frame, step, arg, self._builder)
 
     async def _extract(self, step: steps.Extract, target: Locator) -> None:
+        selector = self._get_plain_selector(step)
+        evaluate_all = partial(plain_css.evaluate_all, self.tab, selector, target) if selector else target.evaluate_all
         while True:
             # Like Playwright's own wait for an element, this continues in the document that replaces the current one.
-            with contextlib.nullcontext() if step.all else suppress_any_matching(conditions.NAVIGATION_ERROR):
-                if await evaluation.extract(target.evaluate_all, step, self._builder):
+            retried = contextlib.nullcontext() if step.all else suppress_any_matching(conditions.NAVIGATION_ERROR)
+            with retried, _explain_navigation():
+                if await evaluation.extract(evaluate_all, step, self._builder):
                     return
             await locators.wait_for(target)
 
@@ -209,3 +223,14 @@ class StepsExecutor(AttachedExecutor):
     async def _click_to_download(self, frame: Frame, target: Locator) -> None:
         await pointer.click(target, frame)
         self._awaited, self._target = "the download", None
+
+
+@contextlib.contextmanager
+def _explain_navigation() -> Iterator[None]:
+    """Report a navigation during a CDP command in the words that Playwright uses."""
+    try:
+        yield
+    except failures.BrowserError as error:
+        if error.message in _CDP_NAVIGATED:
+            raise failures.BrowserError(_NAVIGATED) from error
+        raise

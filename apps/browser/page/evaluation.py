@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Protocol
 
-from apps.browser.failures import job_failed, limit_exceeded
+from apps.browser.cdp.frame import Frame
+from apps.browser.cdp.javascript import RemoteObject, call_function
+from apps.browser.failures import BrowserError, job_failed, limit_exceeded
 from apps.browser.outcome_builder import OutcomeBuilder
 from apps.jobspec.steps import Evaluate, Extract
 
@@ -57,6 +60,9 @@ _EVALUATE = f"""async ([script, arg, keep, room, depth]) => {{
   const value = await ({_RUN})(script, JSON.parse(arg.text));
   return keep && ({_PACK})(value, room, depth);
 }}"""
+_CALL_THIS = "function (argument) { return this(argument); }"
+_STALE_OBJECT_ERRORS = ("Cannot find context with specified id", "Could not find object with given id")
+"""The object's document has been replaced, so the call has not begun."""
 _IS_TRUTHY = f"async script => !!await ({_RUN})(script)"
 _READ = """(element, property, attribute) => {
   if (attribute) return element.getAttribute(attribute);
@@ -81,8 +87,35 @@ class ScriptableFrame(Protocol):
 
 async def evaluate(frame: ScriptableFrame, step: Evaluate, arg: object, builder: OutcomeBuilder) -> None:
     """`arg` is, or refers to, an object whose `text` is the step's argument as JSON."""
-    limits = builder.result_bytes_left, builder.limits.json_depth
-    packed = await frame.evaluate(_EVALUATE, [step.script, arg, bool(step.as_), *limits])
+    await _run_step(partial(frame.evaluate, _EVALUATE), step, arg, builder)
+
+
+class ScriptRunner:
+    """Runs `evaluate` steps over CDP. It compiles the code around their scripts once for each document."""
+
+    def __init__(self) -> None:
+        self._functions: dict[Frame, RemoteObject] = {}
+
+    async def evaluate(self, frame: Frame, step: Evaluate, arg_json: str, builder: OutcomeBuilder) -> None:
+        await _run_step(partial(self._call, frame), step, {"text": arg_json}, builder)
+
+    async def _call(self, frame: Frame, argument: list[Any]) -> Any:
+        while True:
+            if not (function := self._functions.get(frame)):
+                function = self._functions[frame] = await frame.evaluate_handle(f"() => {_EVALUATE}")
+            target = {"objectId": function.id, "userGesture": True}
+            try:
+                return (await call_function(frame.session, target, _CALL_THIS, [argument], by_value=True)).get("value")
+            except BrowserError as error:
+                if not (error.refused_method and error.message in _STALE_OBJECT_ERRORS):
+                    raise
+            del self._functions[frame]
+
+
+async def _run_step(
+    call: Callable[[list[Any]], Awaitable[Any]], step: Evaluate, arg: object, builder: OutcomeBuilder
+) -> None:
+    packed = await call([step.script, arg, bool(step.as_), builder.result_bytes_left, builder.limits.json_depth])
     if step.as_:
         builder.add_value(step.as_, _unpack(packed, builder))
 

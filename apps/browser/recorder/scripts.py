@@ -120,7 +120,7 @@ _ANCESTORS = f"""
     .some(node => node.matches(":disabled, [aria-disabled]:not([aria-disabled=false])"));
 """
 # Returns `position`, as `GET_CLICK_POINT` does. If the element can be clicked there at once, it also returns that
-# `point` of the viewport, and blocks a click that lands elsewhere, as on an overlay that the mouse's arrival has opened.
+# `point` of the viewport, and blocks a click that lands elsewhere, as on an overlay that opens on hover.
 PREPARE_CLICK = f"""(element, offset) => {{
   {_ANCESTORS}
   const before = element.getBoundingClientRect(), position = ({GET_CLICK_POINT})(element, offset);
@@ -164,7 +164,7 @@ DESCRIBE_FIELD = f"""field => {{
   {_ANCESTORS}
   const type = field.localName === "input" ? field.type
     : field.matches("select, textarea") ? field.localName : field.isContentEditable ? "editable" : "other";
-  const isShown = field.offsetWidth > 0 && field.offsetHeight > 0 && field.checkVisibility({{visibilityProperty: true}});
+  const isShown = field.offsetWidth * field.offsetHeight > 0 && field.checkVisibility({{visibilityProperty: true}});
   return [type, field.matches(":is(input, textarea):read-write") && isShown && !mayBeDisabled(field)];
 }}"""
 # An early Recorder saved a checkbox's `value` after each click, whether that checked or cleared it.

@@ -45,7 +45,7 @@ class Expectation:
         step = self._step
         if step.url and not url_matches(frame.url, step.url):
             return f"Expected a URL with `{step.url}`, but it is {frame.url}."
-        if step.title and _collapse_whitespace(step.title) not in _collapse_whitespace(title := await frame.title()):
+        if step.title and not contains_text(title := await frame.title(), step.title):
             return f'Expected a title with "{step.title}", but it is "{title}".'
         if step.selector is None and step.text is None:
             return None
@@ -71,7 +71,7 @@ class Expectation:
     async def _find_text_mismatch(self, matches: Locator, name: str) -> str | None:
         expected = self._step.text or ""
         texts = await (matches.filter(visible=True) if self._step.selector else matches).evaluate_all(_GET_TEXTS)
-        if any(_collapse_whitespace(expected) in _collapse_whitespace(text) for text in texts):
+        if any(contains_text(text, expected) for text in texts):
             return None
         return f'Expected {name} to show "{expected}", but it shows "{" ".join(texts)[:_QUOTED_CHARACTERS]}".'
 
@@ -86,5 +86,6 @@ async def _has_state(matches: Locator, state: str, count: int) -> bool:
     return await matches.first.is_checked() == (state == "checked")
 
 
-def _collapse_whitespace(text: str) -> str:
-    return " ".join(text.split())
+def contains_text(text: str, expected: str) -> bool:
+    """Any run of whitespace matches any other."""
+    return " ".join(expected.split()) in " ".join(text.split())

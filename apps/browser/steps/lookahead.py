@@ -11,6 +11,7 @@ from playwright.async_api import Locator, Page
 
 from apps.browser.automation import locators
 from apps.browser.automation.attachment import Window
+from apps.browser.steps import plain_css
 from apps.jobspec import steps
 from apps.jobspec.steps import Step
 
@@ -39,7 +40,8 @@ class Lookahead:
             return
         selector = getattr(step, "selector", None)
         reads_text = isinstance(step, steps.Extract) or (isinstance(step, steps.Expect) and step.text)
-        if (isinstance(step, _ACTIONS) and selector) or (reads_text and is_new_document):
+        needs_engine = reads_text and is_new_document and not plain_css.get_selector(step)
+        if (isinstance(step, _ACTIONS) and selector) or needs_engine:
             self.cancel()
             self._searched = step, page
             self._search = asyncio.create_task(_search(step, window, selector or ":root", is_new_document))

@@ -158,6 +158,29 @@ async def test_the_next_step_runs_on_the_page_that_a_script_leads_to(job, site):
     assert result(await job("<title>First</title>", steps=steps)) == {"value": "Next"}
 
 
+async def test_each_script_runs_once_in_the_current_document_and_as_a_user_gesture(job, site):
+    strict = site.add(
+        "/strict", Reply("<title>Strict</title>", headers={"Content-Security-Policy": "default-src 'none'"})
+    )
+    state = "[document.title, window.runs = (window.runs ?? 0) + 1, navigator.userActivation.isActive]"
+    steps = [
+        evaluate(state, "first"),
+        evaluate(state, "second"),
+        click("a"),
+        {"do": "expect", "title": "Written"},
+        evaluate(state, "written"),
+        {"do": "goto", "url": strict},
+        evaluate(state, "strict"),
+    ]
+    outcome = await job("""<title>One</title><a href="javascript:'<title>Written</title>'">Write</a>""", steps=steps)
+    assert result(outcome) == {
+        "first": ["One", 1, True],
+        "second": ["One", 2, True],
+        "written": ["Written", 1, True],
+        "strict": ["Strict", 1, True],
+    }
+
+
 async def test_the_job_waits_for_its_condition(job):
     page = "<p hidden></p><script>setTimeout(() => document.body.innerHTML += '<p>ready</p>', 400)</script>"
     assert b'<p hidden=""></p><script>' in output(await job(page, wait_for="p", output="content"))
