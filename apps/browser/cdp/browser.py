@@ -8,6 +8,7 @@ from apps.browser.cdp import emulation
 from apps.browser.cdp.connection import CdpSession, Params
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.download import Download
+from apps.browser.cdp.page import Page
 from apps.browser.cdp.target import TOP_LEVEL_TYPES, build_auto_attach_params
 from apps.jobspec.attempt import DeviceProfile
 
@@ -38,8 +39,10 @@ class Browser:
         self.session.post("Browser.setDownloadBehavior", downloads | {"browserContextId": context_id})
         return self._add_context(context_id, device, init_script)
 
-    def detach_context(self, context: BrowserContext, init_script: str) -> BrowserContext:
-        """End every session and listener of a context, and return it anew, without permissions or attached pages."""
+    def renew_context(self, context: BrowserContext, init_script: str, keep: Page | None = None) -> BrowserContext:
+        """Return a context anew, without listeners, permissions or pages. Each session ends, except that of `keep`."""
+        if keep:
+            context.targets.pop(keep.id).session.remove_listeners()
         for target in context.targets.values():
             target.session.detach()
         context.mark_closed()

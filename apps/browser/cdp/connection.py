@@ -60,6 +60,7 @@ class CdpSession(EventEmitter):
         """Called after the listeners with each event, parsed and as it was received."""
         self.unavailable_reason: str | None = None
         """Why no command can be sent: the target has closed or crashed."""
+        self.sent_methods: set[str] = set()
 
     def send(self, method: str, params: Params | None = None) -> asyncio.Future[Params]:
         """Send a command at once, and return a future of its result. A session runs its commands in order."""
@@ -80,6 +81,7 @@ class CdpSession(EventEmitter):
         self, method: str, params: Params | None = None, on_response: Callable[[Message], None] | None = None
     ) -> None:
         """Send a command without waiting. `on_response` gets its response or error before any later event."""
+        self.sent_methods.add(method)
         self.connection.send(self, method, params or {}, on_response)
 
     def detach(self) -> None:
@@ -101,7 +103,9 @@ class CdpSession(EventEmitter):
             del self.parent.children[self.id]
         self.emit("close")
         self.connection.fail_pending(self)
-        # These refer to the session's page, and would keep it until the next full garbage collection.
+        self.remove_listeners()  # they would keep the session's page until the next full garbage collection
+
+    def remove_listeners(self) -> None:
         self._listeners, self.on_event = {}, None
 
 

@@ -66,6 +66,11 @@ class BrowserContext(EventEmitter):
         await self.browser.send("Target.attachToTarget", {"targetId": page_id, "flatten": True})
         return await self._wait_until_configured(page_id)
 
+    async def adopt_page(self, page_id: str, session: CdpSession) -> Page:
+        """Take over a blank page whose session has the profile and the init script already."""
+        self.add_target(session, {"targetId": page_id, "type": "page"}, is_configured=True)
+        return await self._wait_until_configured(page_id)
+
     async def _wait_until_configured(self, page_id: str) -> Page:
         if not ((target := self.targets.get(page_id)) and (page := target.page)):
             raise BrowserError(CLOSED_MESSAGE)
@@ -117,7 +122,9 @@ class BrowserContext(EventEmitter):
         for download in self.downloads.values():
             download.delete()
 
-    def add_target(self, session: CdpSession, info: Params, parent: Target | None = None) -> None:
+    def add_target(
+        self, session: CdpSession, info: Params, parent: Target | None = None, is_configured: bool = False
+    ) -> None:
         """Configure a target that has just been attached, and then let it run."""
         target = self._create_target(session, info, parent)
         self.targets[target.id] = target
@@ -128,7 +135,7 @@ class BrowserContext(EventEmitter):
             session.on("Inspector.targetCrashed", lambda _: self._on_crashed(target))
         else:
             session.on("Inspector.targetReloadedAfterCrash", lambda _: self._on_worker_restarted(target))
-        for setup in self._setups:
+        for setup in () if is_configured else self._setups:
             for method, params in setup(target):
                 session.post(method, params, None if self._refusals is None else partial(self._check_response, method))
         if target.page and target.has_documents:

@@ -180,7 +180,7 @@ class _AttemptRunner:
             await self._session.load()
             self._inflight = InflightRequests(tabs)
         await tabs.apply_job_options()
-        await self._job_context.cache.bypass(tabs.interceptor, job.spec.work)
+        await self._job_context.cache.bypass(tabs, job.spec.work)
         await self._diagnostics.start(tabs.context)
         if self._playwright:
             return await self._playwright.start(job, self._hooks.before_login)

@@ -129,12 +129,15 @@ class JobContext:
     def start_cleaning(self, key: ContextKey, limits: ReuseLimits) -> None:
         """Start making the context as good as new, for a job with this key. If that fails, it is broken."""
         had_input = self.playwright is not None
+        # When Playwright's session ends, Chromium resets some of the emulation in the worker's.
+        may_keep_session = key == self.key and not had_input
         if self.playwright:
             self.playwright.detach()
         self.key = key
         self.playwright = _create_attachment(self._chromium, key.playwright) if key.playwright else None
         # Use empty context variables, or its errors would be logged under the ended job's ids.
-        self._ready = Context().run(_create_quiet_task, self._clean(self._ready.result(), limits, had_input))
+        cleaning = self._clean(self._ready.result(), limits, had_input, may_keep_session)
+        self._ready = Context().run(_create_quiet_task, cleaning)
 
     async def wait_until_clean(self, lease: LocalLease) -> bool:
         """Return false if cleaning fails or takes too long, or if the job that waits is stopped first."""
@@ -178,7 +181,9 @@ class JobContext:
         self._services = await self._chromium.crashes.services.list_running()
         return await self._attach(context, context.new_page())
 
-    async def _clean(self, used: BrowserContext, limits: ReuseLimits, had_input: bool) -> BrowserContext:
+    async def _clean(
+        self, used: BrowserContext, limits: ReuseLimits, had_input: bool, may_keep_session: bool
+    ) -> BrowserContext:
         cleaner, self._cleaner = self._cleaner or ContextCleaner(used, self.cache), None
         async with self._chromium.crashes.closing(None), asyncio.timeout(CLEAN_S):
             await self.gate.reset()
@@ -187,10 +192,12 @@ class JobContext:
             page = await cleaner.clean(had_input=had_input, needs_opaque_origin=self.playwright is not None)
             if await _measure_memory(page) > limits.max_memory_mb * MB:
                 raise BrowserError("The page holds more memory than `max_memory_mb`.")
-        context = self._chromium.browser.detach_context(used, self._build_init_script())
+        kept = page if may_keep_session and cleaner.reset_session() else None
+        context = self._chromium.browser.renew_context(used, self._build_init_script(), kept)
         self._context = asyncio.get_running_loop().create_future()
         self._context.set_result(context)
-        return await self._attach(context, context.attach_page(page.id))
+        attaching = context.adopt_page(page.id, page.session) if kept else context.attach_page(page.id)
+        return await self._attach(context, attaching)
 
     async def _attach(self, context: BrowserContext, page: Awaitable[Page]) -> BrowserContext:
         context.on("crash", lambda _: self._ready.cancel())  # Playwright would wait for the dead page forever

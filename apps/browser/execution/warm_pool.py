@@ -33,7 +33,7 @@ class ReuseKey:
         if work.auth:
             credentials |= {(origin, work.auth.get_credentials(spec.secrets)) for origin in work.named_origins}
         headers = frozenset((name.lower(), value) for name, value in work.headers.items())
-        # These settings belong to a CDP session, and each job has a new one.
+        # These settings belong to a CDP session, which is replaced when they change.
         context = replace(ContextKey.for_attempt(spec), keeps_console=False, playwright=None)
         return cls(spec.reuse, context, headers, frozenset(credentials))
 

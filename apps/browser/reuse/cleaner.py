@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
+from apps.browser.cdp import emulation
+from apps.browser.cdp.connection import list_methods
 from apps.browser.cdp.context import BrowserContext
 from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.page import Page
 from apps.browser.failures import BrowserError
 from apps.browser.page.request_options import get_origin
-from apps.browser.reuse.http_cache import CachedResponses
+from apps.browser.reuse.http_cache import CachedResponses, clear_memory_cache
 
 BLANK = "about:blank"
 
@@ -18,12 +20,22 @@ _DISABLE_SCRIPTS = ("Emulation.setScriptExecutionDisabled", {"value": True})
 # Returns whether the document may use storage. A sandboxed frame may not, nor in the full build a cross-site one.
 _GO_TO_BLANK = "() => { location.replace('about:blank'); try { return !!sessionStorage; } catch { return false; } }"
 _CLEAR_STORAGE = "() => { name = ''; sessionStorage.clear(); localStorage.clear(); return origin; }"
+# These leave nothing in a session once its document has gone, or only what `reset_session` undoes.
+_RESETTABLE_METHODS = list_methods(
+    DOM="getBoxModel getFrameOwner resolveNode",
+    Emulation="setEmulatedMedia setScriptExecutionDisabled",
+    Fetch="continueRequest continueResponse continueWithAuth disable enable failRequest fulfillRequest",
+    IO="close read",
+    Page="captureScreenshot createIsolatedWorld getLayoutMetrics navigate printToPDF resetNavigationHistory",
+    Runtime="callFunctionOn getHeapUsage releaseObject",
+    Storage="clearDataForOrigin",
+)
 
 
 class ContextCleaner:
     """Watches a context while a job uses it, and cleans it afterwards.
 
-    Emulation, interception and injected scripts belong to a CDP session, so they end when the caller detaches.
+    Emulation, interception and injected scripts belong to a CDP session. The caller resets or replaces that.
     """
 
     def __init__(self, context: BrowserContext, cache: CachedResponses) -> None:
@@ -32,6 +44,7 @@ class ContextCleaner:
         self._context = context
         self._cache = cache
         self._page = context.pages[0]
+        self._page.session.sent_methods.clear()
         self._origins: set[str] = set()
         self._session_storage_users: dict[str, set[str]] = {}
         """The origins that may have sessionStorage in the first page, each with the loader ids of its documents."""
@@ -77,6 +90,21 @@ class ContextCleaner:
         )
         return self._page
 
+    def reset_session(self) -> bool:
+        """Undo what the job set in the clean page's session. Return false if only a new session would do that.
+
+        Keeping the session is faster: emulating the screen in a new one empties the renderer's memory cache.
+        """
+        session = self._page.session
+        if session.sent_methods - _RESETTABLE_METHODS or len(self._context.targets) > 1:
+            return False
+        session.post("Emulation.setScriptExecutionDisabled", {"value": False})
+        if "Emulation.setEmulatedMedia" in session.sent_methods:
+            session.post("Emulation.setEmulatedMedia", emulation.build_media(self._context.device))
+        if "Fetch.enable" in session.sent_methods:
+            session.post("Fetch.disable")
+        return True
+
     async def _close_other_pages(self) -> None:
         while others := [page for page in self._context.pages if page is not self._page]:
             await asyncio.gather(*(page.close() for page in others))
@@ -115,7 +143,8 @@ class ContextCleaner:
     async def _clear_cache(self) -> None:
         if self._cache.must_clear:
             await self._page.session.send("Network.clearBrowserCache")
-            await self._page.session.send("Network.setCacheDisabled", {"cacheDisabled": True})  # empties the renderer's
+        if self._cache.must_clear or self._cache.must_clear_memory:
+            await clear_memory_cache(self._page.session)
             self._cache.mark_cleared()
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:

@@ -5,9 +5,12 @@ from http import HTTPStatus
 
 from ada_url import URL
 
+from apps.browser.cdp.connection import CdpSession
 from apps.browser.cdp.network import Request
-from apps.browser.page.interception import InterceptionRule, Interceptor, PausedRequest
+from apps.browser.page.asset_server import ORIGIN
+from apps.browser.page.interception import InterceptionRule, PausedRequest
 from apps.browser.page.request_options import get_origin
+from apps.browser.page.tabs import Tabs
 from apps.jobspec.http_auth import split_credentials
 from apps.jobspec.work import Work
 
@@ -27,10 +30,15 @@ class CachedResponses:
 
     def __init__(self) -> None:
         self.must_clear = False
+        self.must_clear_memory = False
+        """The renderer's memory cache has a submitted asset, or a file that varies by cookie, which it would ignore."""
         self._urls: set[str] = set()
         self._static_urls: set[str] = set()
 
     def record(self, request: Request) -> None:
+        varies_by_cookie = "cookie" in request.response_headers.get("vary", "").lower()
+        is_file = request.resource_type not in ("document", "xhr", "fetch")
+        self.must_clear_memory |= is_file and (varies_by_cookie or request.url.startswith(ORIGIN))
         if not (request.url.startswith("http") and _may_be_served_again(request)):
             return
         if _is_static_file(request) and len(self._static_urls) < MAX_STATIC_URLS:
@@ -41,10 +49,14 @@ class CachedResponses:
             self.must_clear = True
 
     def mark_cleared(self) -> None:
-        self.must_clear, self._urls, self._static_urls = False, set(), set()
+        if self.must_clear:
+            self._urls, self._static_urls = set(), set()
+        self.must_clear = self.must_clear_memory = False
 
-    async def bypass(self, interceptor: Interceptor, work: Work) -> None:
+    async def bypass(self, tabs: Tabs, work: Work) -> None:
         """Make a job's requests for the recorded URLs go to the site. A static file that it opens is a document too."""
+        if work.block and self._static_urls:  # a file from the memory cache is not intercepted
+            await clear_memory_cache(tabs.first.session)
         urls = self._urls | (self._static_urls & {_to_request_url(url) for _, url in work.urls})
 
         def add_header(paused: PausedRequest) -> bool:
@@ -53,7 +65,13 @@ class CachedResponses:
             return False
 
         if patterns := [{"urlPattern": re.sub(r"[*?\\]", r"\\\g<0>", url)} for url in urls]:
-            await interceptor.add(InterceptionRule(patterns, add_header))
+            await tabs.interceptor.add(InterceptionRule(patterns, add_header))
+
+
+async def clear_memory_cache(session: CdpSession) -> None:
+    """Empty the renderer's own cache of files, as disabling the cache does."""
+    for is_disabled in (True, False):
+        await session.send("Network.setCacheDisabled", {"cacheDisabled": is_disabled})
 
 
 def _to_request_url(url: str) -> str:

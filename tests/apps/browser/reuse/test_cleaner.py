@@ -7,8 +7,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
+from apps.browser.execution.job_context import JobContext
 from apps.jobspec.attempt import DeviceProfile
-from tests.apps.browser.support import click, evaluate, output, result
+from tests.apps.browser.support import BLUE, click, evaluate, image_reply, output, result, script_reply
 from tests.support.servers.sites import Reply
 
 # How to write each store, and an expression that is true if it holds something.
@@ -138,6 +139,42 @@ async def test_a_warm_picture_equals_a_fresh_one_after_a_job_that_changed_the_pa
     for _ in range(2):
         warm = await warm_job(page, device=device, output="screenshot")
         assert (warm.is_warm, output(warm) == fresh) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        {"output": "pdf"},
+        {"output": "screenshot", "media": "print", "block": ["script", "image"]},
+        {"output": "screenshot", "javascript": False},
+        {"output": {"type": "screenshot", "omit_background": True, "full_page": True}},
+    ],
+    ids=["pdf", "media and block", "no scripts", "transparent"],
+)
+async def test_a_warm_picture_equals_a_fresh_one_after_a_capture_with_other_options(warm_job, job, site, earlier):
+    site.add("/logo.png", image_reply(BLUE))
+    site.add("/app.js", script_reply("document.body.prepend(innerWidth, history.length, document.hasFocus())"))
+    page = """<style>@media print { body { background: red } } @media (prefers-color-scheme: dark) { p { color: red } }
+      </style><p style="height: 3000px">Text <img src=/logo.png></p><script src=/app.js></script>"""
+    device = DeviceProfile(color_scheme="dark")
+    fresh = output(await job(page, device=device, output="screenshot"))
+    output(await warm_job(page, device=device, **earlier))
+    warm = await warm_job(page, device=device, output="screenshot")
+    assert (warm.is_warm, output(warm) == fresh) == (True, True)
+
+
+async def test_the_cdp_session_is_kept_between_captures_and_replaced_around_steps(warm_job, monkeypatch):
+    sessions, watch = [], JobContext.watch_for_reuse
+
+    def record_session(self, context):
+        sessions.append(context.pages[0].session)
+        watch(self, context)
+
+    monkeypatch.setattr(JobContext, "watch_for_reuse", record_session)
+    for fields in ({"output": "screenshot"}, {"output": "pdf"}, {"output": "content"}, {"steps": [evaluate("1")]}):
+        result(await warm_job("<p>Page", **fields))
+    assert (await warm_job("<p>Page", output="screenshot")).is_warm
+    assert [sessions.index(session) for session in sessions] == [0, 0, 0, 3, 4]
 
 
 async def change_the_context(page, params):
