@@ -117,9 +117,14 @@ _MERGES: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...] = (
 )
 
 
-async def read_activity(source: Frame | Target, query: int = 0, after_frame: bool = False) -> PageActivity:
-    """Read a frame or a worker. `query` is a number of milliseconds to move its clocks forward, or `FORGET_TASKS`."""
-    arguments = [*_EVENT_NAMES, query, after_frame]
+async def read_activity(
+    source: Frame | Target, query: int = 0, after_frame: bool = False, may_omit_paint: bool = False
+) -> PageActivity:
+    """Read a frame or a worker. `query` is a number of milliseconds to move its clocks forward, or `FORGET_TASKS`.
+
+    With `may_omit_paint`, pending `requestAnimationFrame` callbacks run at once, in place of the next frame.
+    """
+    arguments = [*_EVENT_NAMES, query, after_frame, may_omit_paint]
     if isinstance(source, Frame):
         return PageActivity(**await source.call(_READ_ACTIVITY, *arguments))
     call = {

@@ -1,7 +1,11 @@
 // Runs in a document's isolated world, or in a worker. Returns what the tracker has recorded and how the DOM has changed.
-async (queryEvent, answerEvent, query, afterFrame) => {
+async (queryEvent, answerEvent, query, afterFrame, mayOmitPaint) => {
   const {document} = globalThis, canWait = document && !matchMedia("(scripting: none)").matches;
-  if (afterFrame && canWait) await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+  if (afterFrame && canWait) {
+    const runFrameCallbacks = new CustomEvent(queryEvent, {cancelable: true, detail: "frame"});
+    if (!mayOmitPaint || performance.dispatchEvent(runFrameCallbacks)) await new Promise(requestAnimationFrame);
+    await new Promise(done => setTimeout(done));
+  }
   let answer = "{}";
   performance.addEventListener(answerEvent, event => answer = event.detail, {once: true});
   performance.dispatchEvent(new CustomEvent(queryEvent, {detail: query}));

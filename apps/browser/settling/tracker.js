@@ -6,11 +6,11 @@
 // It answers through events on `performance`, which all JavaScript worlds share and `document.open()` does not clear.
 (queryEvent, answerEvent, shortTimerMs, fastTimerMs) => {
   "use strict";
-  const scope = globalThis, {performance, CustomEvent, Date: NativeDate, requestAnimationFrame} = scope;
+  const scope = globalThis, {performance, CustomEvent, Date: NativeDate, requestAnimationFrame, cancelAnimationFrame} = scope;
   // A frame's first navigation can keep the global object of its blank document.
   if (!performance.dispatchEvent(new CustomEvent(queryEvent, {cancelable: true, detail: 0}))) return;
 
-  const {apply, construct} = Reflect, {ceil, log2, min} = Math, {stringify} = JSON, NativeProxy = Proxy;
+  const {apply, construct} = Reflect, {ceil, log2, max, min} = Math, {stringify} = JSON, NativeProxy = Proxy;
   const unbind = method => (self, ...args) => apply(method, self, args);
   const listen = unbind(EventTarget.prototype.addEventListener), dispatch = unbind(EventTarget.prototype.dispatchEvent);
   const getDetail = unbind(Object.getOwnPropertyDescriptor(CustomEvent.prototype, "detail").get);
@@ -28,7 +28,7 @@
 
   const timers = {__proto__: null}, frames = {__proto__: null}, tasks = {__proto__: null};
   const hasRun = {__proto__: null};  // by the kind of callback
-  let isInRepeatingTimer = false, events = 0, messages = 0, kinds = 0, lastTaskId = 0, skippedMs = 0;
+  let isInRepeatingTimer = false, events = 0, messages = 0, kinds = 0, lastTaskId = 0, skippedMs = 0, frameTime = 0;
 
   function wrap(owner, name, call) {
     const native = owner?.[name];
@@ -99,12 +99,28 @@
     const callback = args[0];
     if (typeof callback === "function") args[0] = time => {
       delete frames[id], events++;
-      return callback(time + skippedMs);
+      return callback(frameTime = max(frameTime, time + skippedMs));
     };
     const id = apply(native, self, args);
-    getKind(callback, -1), frames[id] = true, events++;
+    getKind(callback, -1), frames[id] = args[0], events++;
     return id;
   });
+  let hasGpuCanvas = false;  // it is cleared by each paint, and a page may rely on that
+  for (const canvas of [scope.HTMLCanvasElement, scope.OffscreenCanvas])
+    wrap(canvas?.prototype, "getContext", (native, self, args) =>
+      (hasGpuCanvas ||= args[0] !== "2d", apply(native, self, args)));
+  // Runs the callbacks that wait for the next frame, without painting one. Each has a task of its own, as errors and
+  // microtasks need. Returns false if there are none, or if the page needs a real frame.
+  function runFrameCallbacks() {
+    if (isObserving || hasGpuCanvas) return false;
+    let hasCallbacks = false;
+    const time = now();
+    for (const id in frames) {
+      hasCallbacks = true;
+      setTimeout(() => { if (id in frames) cancelAnimationFrame(id), frames[id](time); });
+    }
+    return hasCallbacks;
+  }
 
   // The page's own promise is derived from the native one, so that a rejection is still reported if it is not handled.
   const whenSettled = (promise, done) => (then(promise, done, done), then(promise));
@@ -209,9 +225,10 @@
     }
     return stringify(state);
   }
-  // The query's detail is the number of milliseconds to skip, or -1 to forget the tasks that have not ended.
+  // The query's detail is the number of milliseconds to skip, -1 to forget the tasks that have not ended, or "frame".
   listen(performance, queryEvent, event => {
     const detail = getDetail(event);
+    if (detail === "frame") return runFrameCallbacks() && preventDefault(event);
     preventDefault(event);
     if (detail < 0) for (const id in tasks) delete tasks[id];
     else skippedMs += detail;

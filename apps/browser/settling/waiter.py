@@ -73,7 +73,9 @@ class SettleWaiter:
 
     async def read(self, query: int = 0, after_frame: bool = False) -> Reading:
         """Read the page with its frames and workers."""
-        main = await read_activity(self._page.main_frame, query, after_frame)
+        # An iframe or a worker needs a real frame between two moves of its clocks.
+        may_omit_paint = query > 0 and not self._latest and not self._calls
+        main = await read_activity(self._page.main_frame, query, after_frame, may_omit_paint)
         others, busy = await self._read_frames_and_workers(query)
         page = PageActivity.combine([main, *others]) if others else main
         return Reading(page, self._requests.read(page), busy)

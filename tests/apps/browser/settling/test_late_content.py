@@ -141,6 +141,35 @@ async def test_a_bar_that_a_script_grows_has_its_full_height(job, clock, duratio
     assert (Image.open(io.BytesIO(capture.data)).convert("RGB").getpixel((99, 199)), outcome.warnings) == (GREEN, [])
 
 
+async def test_animation_frame_callbacks_behave_as_usual_while_the_clocks_are_moved(job):
+    script = """const times = [], faults = [];
+    function frame(time) {
+      if (time < times.at(-1)) faults.push("time went back");
+      if (times.push(time) === 30) return show(faults.join() || "As usual");
+      let first, runs = 0;
+      requestAnimationFrame(time => { first = time, runs++; cancelAnimationFrame(cancelled); throw Error("own") });
+      const cancelled = requestAnimationFrame(() => faults.push("a cancelled callback ran"));
+      requestAnimationFrame(time => { if (time !== first || runs !== 1) faults.push("not one frame"); frame(time) });
+    }
+    onload = () => requestAnimationFrame(frame)"""
+    assert shown(await job(app(script), output="content")) == "As usual"
+
+
+async def test_a_webgl_animation_that_never_clears_its_canvas_leaves_no_trail(job):
+    page = """<body style=margin:0><canvas id=c width=200 height=20></canvas><script>
+    const gl = c.getContext("webgl");
+    gl.enable(gl.SCISSOR_TEST), gl.clearColor(1, 0, 0, 1);
+    let start;
+    const draw = time => {
+      const share = Math.min(1, (time - (start ??= time)) / 1400);
+      gl.scissor(180 * share, 0, 20, 20), gl.clear(gl.COLOR_BUFFER_BIT);
+      if (share < 1) requestAnimationFrame(draw);
+    };
+    onload = () => requestAnimationFrame(draw)</script>"""
+    image = picture(await job(page, output="screenshot"))
+    assert [x for x in range(10, 200, 20) if image.getpixel((x, 10)) == RED] == [190]
+
+
 async def test_text_that_a_script_types_is_complete(job):
     script = """a.textContent = ""; const id = setInterval(() => {
       a.textContent += "x"; if (a.textContent.length === 40) clearInterval(id) }, 50)"""
