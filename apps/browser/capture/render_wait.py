@@ -9,7 +9,7 @@ from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.network import Request
 from apps.browser.failures import BrowserError
 from apps.browser.page.network_monitor import RENDERED_TYPES
-from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, GET_RENDER_STATE, IS_BROKEN
+from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, GET_RENDER_STATE, HAS_SCRIPTS, IS_BROKEN
 from apps.browser.page.tab import FONT_S, MAX_REFRESH_S, Tab
 from apps.browser.settling.rules import Reading
 
@@ -23,10 +23,10 @@ _FOLLOW_S = 8
 _REQUESTS_S = 3
 _POLL_S = 0.03
 # Two animation frames, since observers are notified in a task after the first. An iframe out of view gets no animation
-# frames, so only the top document waits.
+# frames, so only the top document waits, and only if it has a script that could react to one.
 _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
-  if (top && !matchMedia("(scripting: none)").matches)
+  if (top && {HAS_SCRIPTS})
     await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
   const all = elements(), pictures = all.filter(element => element.localName === "img");
   const inView = image => {{

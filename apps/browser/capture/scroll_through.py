@@ -8,7 +8,7 @@ from apps.browser.capture.adjustments import scroll_reveal
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.adjustments.overrides import OVERRIDES
 from apps.browser.capture.render_wait import RenderWaiter
-from apps.browser.page.scripts import ELEMENTS
+from apps.browser.page.scripts import ELEMENTS, HAS_SCRIPTS
 from apps.browser.page.tab import Tab
 
 MAX_SCROLL_ROUNDS = 10
@@ -34,7 +34,7 @@ _LOAD_LAZY_CONTENT = f"""async () => {{
   }}
   return {{
     changed, hasFixed, hasCanvas: names.has("canvas"), hasPlugin: names.has("embed") || names.has("object"),
-    scripted: document.scripts.length + window.length > 0 && !matchMedia("(scripting: none)").matches,
+    scripted: {HAS_SCRIPTS},
     wide: root.scrollWidth > innerWidth, height: root.scrollHeight, x: scrollX, y: scrollY, viewport: innerHeight,
   }};
 }}"""

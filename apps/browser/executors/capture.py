@@ -108,9 +108,9 @@ class CaptureExecutor:
     async def _pdf(self, options: PdfOptions, name: str, is_output: bool = False) -> None:
         self._awaited = "the page and its images to be printed"
         self._begin_capture(options.animations, is_output)
-        await self.tab.wait_for_document()
         adjuster = self._build_adjuster()
-        data = await adjuster.run(partial(print_page, self.tab, options, self._spec, self._builder, adjuster))
+        print_once = partial(print_page, self.tab, options, self._spec, self._builder, adjuster, is_output)
+        data = await adjuster.run(print_once)
         self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 
     async def _content(self, options: Content) -> None:

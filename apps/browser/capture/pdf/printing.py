@@ -38,13 +38,15 @@ _SET_STYLESHEET = """css => {
 
 
 async def print_page(
-    tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: OutcomeBuilder, adjuster: PageAdjuster
+    tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: OutcomeBuilder, adjuster: PageAdjuster, is_output: bool
 ) -> bytes:
+    """Return the PDF. No step follows the job's output, so the page is then left in its print style."""
     media = spec.work.media
     given = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
     filled = {name: header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in given.items()}
     if tab.until == "settled":  # as on a screen first: some charts draw nothing if they start in the print style
         await tab.settling.wait()
+    await tab.wait_for_redirect()
     # Set before printing, so that fonts and images that only the print style uses are waited for.
     await tab.page.set_media(media=media or "print")
     await print_layout.begin(tab)
@@ -85,12 +87,13 @@ async def print_page(
         data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, paper_height, print_again)
     if blank := await iframe_pictures.find_unprintable(tab):
         data = await iframe_pictures.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
-    await print_layout.end(tab)
+    if not is_output:
+        await print_layout.end(tab)
     texts = f"{options.header_template} {options.footer_template}"
     data, has_secret = await asyncio.to_thread(metadata.update_pdf, data, options, document, builder.redact)
     if has_secret or any(re.search(rf"\b{name}\b", texts) for name in redacted):
         builder.warn_redacted("a PDF")
-    if media is None:
+    if media is None and not is_output:
         await tab.page.set_media(media="")
     return data
 
