@@ -9,6 +9,7 @@ from typing import Any
 
 from apps.browser import failures
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
+from apps.browser.capture.paint_scale import reduce_paint_scale
 from apps.browser.capture.screenshot import Screenshotter
 from apps.browser.chromium import renderer_crashes, service_crashes
 from apps.browser.chromium.launch import PING_S, Chromium
@@ -31,6 +32,7 @@ from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.core.local_lease import ContextPhase, LocalLease
 from apps.jobspec.attempt import AttemptSpec
 from apps.jobspec.outcome import TRACE_REFUSED, AttemptOutcome
+from apps.jobspec.outputs import Screenshot
 from apps.machine import host_faults
 from apps.machine.resources import count_refused_forks
 
@@ -184,6 +186,8 @@ class _AttemptRunner:
         await self._diagnostics.start(tabs.context)
         if self._playwright:
             return await self._playwright.start(job, self._hooks.before_login)
+        if not isinstance(job.spec.work.output, Screenshot):
+            reduce_paint_scale(tabs.first.page)
         return CaptureExecutor(job, tabs.first)
 
     async def _work_until_ended(self, lease: LocalLease) -> Failure | None:

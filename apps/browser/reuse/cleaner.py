@@ -23,7 +23,7 @@ _CLEAR_STORAGE = "() => { name = ''; sessionStorage.clear(); localStorage.clear(
 # These leave nothing in a session once its document has gone, or only what `reset_session` undoes.
 _RESETTABLE_METHODS = list_methods(
     DOM="getBoxModel getFrameOwner resolveNode",
-    Emulation="setEmulatedMedia setScriptExecutionDisabled",
+    Emulation="setDeviceMetricsOverride setEmulatedMedia setScriptExecutionDisabled",
     Fetch="continueRequest continueResponse continueWithAuth disable enable failRequest fulfillRequest",
     IO="close read",
     Page="captureScreenshot createIsolatedWorld getLayoutMetrics navigate printToPDF resetNavigationHistory",
@@ -99,6 +99,8 @@ class ContextCleaner:
         if session.sent_methods - _RESETTABLE_METHODS or len(self._context.targets) > 1:
             return False
         session.post("Emulation.setScriptExecutionDisabled", {"value": False})
+        if "Emulation.setDeviceMetricsOverride" in session.sent_methods:
+            session.post("Emulation.setDeviceMetricsOverride", emulation.build_metrics(self._context.device))
         if "Emulation.setEmulatedMedia" in session.sent_methods:
             session.post("Emulation.setEmulatedMedia", emulation.build_media(self._context.device))
         if "Fetch.enable" in session.sent_methods:
