@@ -75,8 +75,9 @@ _FIX_LENGTHS = """
       if (!pseudo && styles["min-height"] && (isRoot(element) || wrappers.has(element))) styles["min-height"] = "0";
       if (!pseudo && isRoot(element) && styles.height) styles.height = "auto";
       return {element, pseudo, styles};
-    });
-    for (const {element, pseudo, styles} of changes) if (Object.keys(styles).length) override(element, styles, pseudo);
+    }).filter(({styles}) => Object.keys(styles).length);
+    for (const {element, pseudo, styles} of changes) override(element, styles, pseudo);
+    return changes.length > 0;
   };
 """
 _FIND_END = """
@@ -107,12 +108,13 @@ _WATCH_PRINTING = f"""() => {{
   query.onchange = ({{matches}}) => {{
     if (matches) return;
     if (++prints === 1) recorded = recordLengths(), ordinaryHeight = page.clientHeight;
-    if (prints === 2) fixLengths(recorded, ordinaryHeight);
+    let hasChanged = prints === 2 && fixLengths(recorded, ordinaryHeight);
     // In quirks mode, `auto` fills the page. The counter makes this the latest rule, after those for fixed bars.
     for (const root of prints > 1 && document.compatMode === "BackCompat" ? [html, document.body ?? html] : [])
       if (String(root.computedStyleMap().get("height")) === "auto")
-        override(root, {{height: "fit-content", "--print": prints}});
-    overrides.printedHeights = [page.clientHeight, prints > 2 ? Math.max(10, findEnd(ordinaryHeight)) : 0];
+        override(root, {{height: "fit-content", "--print": prints}}), hasChanged = true;
+    const isMeasured = prints > 2 || prints === 2 && !hasChanged;
+    overrides.printedHeights = [page.clientHeight, isMeasured ? Math.max(10, findEnd(ordinaryHeight)) : 0];
   }};
   overrides.printedHeights = [0, 0];
   overrides.undo.push(() => query.onchange = null);
@@ -135,10 +137,11 @@ class SinglePagePrinter:
         ordinary, _ = await self._measure()
         # The height must differ from the paper's, which may itself be the maximum.
         self._height = MAX_PAPER_INCHES if paper_height < MAX_PAPER_INCHES - 10 else MAX_PAPER_INCHES + 10
-        # The first of these fixes the lengths. Chromium has chosen its scale by then, so only the second is measured.
-        for _ in range(2):
-            await self._print_with_height(probe, self._height)
+        await self._print_with_height(probe, self._height)
         longest, content = await self._measure()
+        if not content:  # that print fixed some lengths, after Chromium had chosen its scale
+            await self._print_with_height(probe, self._height)
+            longest, content = await self._measure()
         # This is not simply 96 / scale: Chromium also shrinks wide content by itself, and margins may be percentages.
         self._pixels_per_inch = (longest - ordinary) / (self._height - paper_height) or self._pixels_per_inch
         self._resize(content + _SPARE_PIXELS - longest)
