@@ -40,6 +40,10 @@ _SETTINGS = {
     "io_method": "sync",
     "io_max_concurrency": "4",
     "max_logical_replication_workers": "0",
+    # The defaults reserve shared memory for serializable transactions, long bursts of writes and 16 autovacuum workers.
+    "max_pred_locks_per_transaction": "10",
+    "wal_buffers": "1MB",
+    "autovacuum_worker_slots": "3",
     "timezone": "UTC",
     "log_timezone": "UTC",
     "log_checkpoints": "off",

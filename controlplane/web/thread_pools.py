@@ -3,24 +3,29 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import TypeVar
 
+from django.conf import settings
 from django.db import connection
 
 from apps.core.db.connections import WEB_POOL_SIZE
 from controlplane.web.semaphores import Semaphore
 
 T = TypeVar("T")
+SLOW_AFTER_S = 0.1
 _semaphores: list[Semaphore] = []
 
 
 class ThreadPool:
     """Starts threads as they are needed, up to `size`. Work that waits for one does so on the event loop."""
 
-    def __init__(self, size: int, name: str) -> None:
+    def __init__(self, size: int, name: str, *, soft_limit: int | None = None) -> None:
+        """With a `soft_limit`, only that many calls run at once, not counting those that have taken `SLOW_AFTER_S`."""
         self._executor = ThreadPoolExecutor(size, name)
         message = f"All of the server's threads for {name} are busy. The database or the storage may be slow."
         self._free = Semaphore(size, message, timeout_s=10)
+        self._soft_limit = Semaphore(soft_limit, message) if soft_limit else None
         _semaphores.append(self._free)
 
     async def start(self, work: Callable[[], T]) -> asyncio.Future[T]:
@@ -32,9 +37,16 @@ class ThreadPool:
             finally:
                 connection.close()
 
-        permit = await self._free.acquire()
-        running = asyncio.get_running_loop().run_in_executor(self._executor, run_and_return_connection)
-        running.add_done_callback(lambda _: self._free.release(permit))
+        loop = asyncio.get_running_loop()
+        with ExitStack() as stack:
+            stack.enter_context(await self._free.acquire())
+            if self._soft_limit:
+                until_slow = stack.enter_context(ExitStack())
+                until_slow.enter_context(await self._soft_limit.acquire())
+                until_slow.callback(loop.call_later(SLOW_AFTER_S, until_slow.close).cancel)
+            running = loop.run_in_executor(self._executor, run_and_return_connection)
+            permits = stack.pop_all()
+        running.add_done_callback(lambda _: permits.close())
         return running
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -48,7 +60,9 @@ def refuse_queued() -> None:
         semaphore.refuse_queued("The server is stopping. Send the request again.")
 
 
-API = ThreadPool(WEB_POOL_SIZE, "API requests")
+# With the embedded database a quick request mostly waits for the GIL. More threads would serve a burst no sooner, and
+# each would open a connection, whose server process takes 5 MB.
+API = ThreadPool(WEB_POOL_SIZE, "API requests", soft_limit=3 if settings.ONE_MACHINE else None)
 PROBES = ThreadPool(2, "probes")
 LARGE_REQUESTS = ThreadPool(2, "large requests")
 FINISHED_JOB_RESPONSES = ThreadPool(4, "requests that have waited for a job")
