@@ -1,16 +1,19 @@
 """The CPUs, memory and processes that this process may use: the machine's, limited by affinity and cgroups."""
 
-import io
 import os
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import psutil
 
+from apps.core.system.processes import read_proc_file
+
+_CONTROLLERS = ("cpu", "memory", "pids")
 # For cgroup v2 and v1: the limit, the usage, and the prefix of the lines in memory.stat that count descendants too.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
@@ -57,13 +60,15 @@ def read_resources() -> Resources:
 def apply_cgroup_limits(machine: Resources, root: Path) -> Resources:
     """Return the lowest of the machine's figures and those of each cgroup above this process, in the tree at `root`."""
     cpus, memory, available = machine.cpus, machine.memory_bytes, machine.memory_available_bytes
-    folders = get_cgroup_folders(root)
-    for folder in folders:
+    folders = _get_folders_by_controller(root)
+    for folder in folders["cpu"]:
         cpus = min(cpus, read_cpu_quota(folder) or cpus)
+    for folder in folders["memory"]:
         for limit, left in _read_memory_limits(folder):
             # Check each level: other processes may have nearly filled a parent with a high limit.
             memory, available = min(memory, limit), min(available, left)
-    pids = min(filter(None, map(_read_pids_limit, folders)), key=lambda pids: pids.headroom, default=None)
+    pids_limits = filter(None, map(_read_pids_limit, folders["pids"]))
+    pids = min(pids_limits, key=lambda pids: pids.headroom, default=None)
     return Resources(float(cpus), memory, available, pids)
 
 
@@ -80,7 +85,7 @@ def count_refused_forks(root: Path = Path("/")) -> int:
     # Where `pids.events.local` exists, `pids.events` also counts the limits of every other service below a parent.
     events = (
         read_text_or_empty(folder, "pids.events.local") or read_text_or_empty(folder, "pids.events")
-        for folder in get_cgroup_folders(root)
+        for folder in _get_folders_by_controller(root)["pids"]
     )
     return sum(int(count[1]) for text in events if (count := re.match(r"max (\d+)", text)))
 
@@ -108,30 +113,34 @@ def _read_memory_limits(folder: Path) -> Iterator[tuple[int, int]]:
 
 def get_cgroup_folders(root: Path) -> tuple[Path, ...]:
     """Return this process's cgroups for CPU, memory and pids, and their parents as far up as they are mounted."""
+    return tuple(dict.fromkeys(chain.from_iterable(_get_folders_by_controller(root).values())))
+
+
+def _get_folders_by_controller(root: Path) -> dict[str, list[Path]]:
     return _find_folders(root, read_text_or_empty(root, "proc/self/cgroup"))
 
 
 @lru_cache(maxsize=1)
-def _find_folders(root: Path, memberships: str) -> tuple[Path, ...]:
-    folders: list[Path] = []
+def _find_folders(root: Path, memberships: str) -> dict[str, list[Path]]:
+    folders: dict[str, list[Path]] = {controller: [] for controller in _CONTROLLERS}
     paths: dict[str, PurePosixPath] = {}
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
     for line in read_text_or_empty(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
-        if filesystem[0] == "cgroup2":
-            wanted = {""}  # v2 names no controller
+        if filesystem[0] == "cgroup2" and "" in paths:  # v2 names no controller, and has those that v1 does not
+            own_paths = dict.fromkeys(folders.keys() - paths.keys(), paths[""])
         elif filesystem[0] == "cgroup":
-            wanted = {"cpu", "memory", "pids"}.intersection(filesystem[-1].split(","))
+            own_paths = {name: paths[name] for name in folders.keys() & paths.keys() & set(filesystem[-1].split(","))}
         else:
             continue
         mounted, top = _unescape(mount[3]), root / _unescape(mount[4]).lstrip("/")
-        for own in (paths[controller] for controller in wanted & paths.keys()):
+        for controller, own in own_paths.items():
             # A container may be told its path on the host, while only its own cgroup is mounted.
             inside = own.relative_to(mounted) if own.is_relative_to(mounted) else PurePosixPath()
-            folders += [top / level for level in (inside, *inside.parents) if ".." not in level.parts]
-    return tuple(folders)
+            folders[controller] += [top / level for level in (inside, *inside.parents) if ".." not in level.parts]
+    return folders
 
 
 def _unescape(field: str) -> str:
@@ -139,9 +148,8 @@ def _unescape(field: str) -> str:
 
 
 def read_text_or_empty(*path: Path | str) -> str:
-    """Read a file of /proc or a cgroup, or return "" if it is unreadable. pathlib would take most of the time."""
+    """Read a file of /proc or a cgroup, or return "" if it is unreadable."""
     try:
-        with io.FileIO("/".join(map(str, path))) as file:
-            return os.fsdecode(file.readall()).strip()
+        return os.fsdecode(read_proc_file("/".join(map(str, path)))).strip()
     except OSError:
         return ""

@@ -6,7 +6,6 @@ rendered.
 
 import contextlib
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -15,7 +14,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from apps.core.system import background
+from apps.core.system import background, processes
 from apps.core.system.processes import ProcessRef
 from apps.core.units import MB
 from apps.machine.resources import read_resources
@@ -149,8 +148,8 @@ class MemoryWatchdog:
             return death.blame
         if recent:
             return recent[-1].blame
-        processes = list(self._processes.values())
-        return any(self._is_to_blame_if_dead(tracked) and _has_died(tracked) for tracked in processes)
+        sampled = list(self._processes.values())
+        return any(self._is_to_blame_if_dead(tracked) and _has_died(tracked) for tracked in sampled)
 
     def _is_to_blame_if_dead(self, tracked: _BrowserProcess) -> bool:
         """Return true if this process is large and growing, so that a kill by the kernel would be its page's fault."""
@@ -177,16 +176,15 @@ class MemoryWatchdog:
 
     def _sample(self) -> None:
         sampled = {}
-        for pid in psutil.pids():
+        # The browser is a session leader. Finding its descendants would read a file of every process.
+        for pid in processes.list_session(self._browser.pid):
             with contextlib.suppress(psutil.Error, OSError):
-                # The browser is a session leader. Finding its descendants would read a file of every process.
-                if os.getsid(pid) == self._browser.pid:
-                    tracked = self._processes.get(pid) or _BrowserProcess(psutil.Process(pid))
-                    if (memory := tracked.process.memory_info()).rss:
-                        tracked.record_sample(memory.rss, memory.rss - getattr(memory, "shared", 0))
-                        sampled[pid] = tracked
-                        if tracked.resident > _NOTABLE_BYTES:
-                            _classify(tracked)
+                tracked = self._processes.get(pid) or _BrowserProcess(psutil.Process(pid))
+                if (memory := tracked.process.memory_info()).rss:
+                    tracked.record_sample(memory.rss, memory.rss - getattr(memory, "shared", 0))
+                    sampled[pid] = tracked
+                    if tracked.resident > _NOTABLE_BYTES:
+                        _classify(tracked)
         for pid, tracked in self._processes.items():
             if pid not in sampled and self._is_to_blame_if_dead(tracked):
                 self._deaths.append(_Death(True, time.monotonic() + _CRASH_EVENT_S))

@@ -112,10 +112,9 @@ class BrowserProcess:
         """Yield the processes that a dead browser has left in its session. Its id is not reused while there are any."""
         if psutil.pid_exists(self._process.pid):
             return
-        for pid in psutil.pids():
-            with contextlib.suppress(OSError, psutil.Error):
-                if os.getsid(pid) == self._process.pid:
-                    yield ProcessRef.of(pid)
+        for pid in processes.list_session(self._process.pid):
+            with contextlib.suppress(psutil.Error):
+                yield ProcessRef.of(pid)
 
     async def _read_stderr(self) -> None:
         while self._process.stderr and (data := await self._process.stderr.read(4096)):

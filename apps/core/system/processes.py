@@ -1,7 +1,6 @@
 """Find and kill processes. They are identified by pid and start time, so a reused pid is never mistaken for ours."""
 
 import contextlib
-import io
 import os
 import signal
 import time
@@ -54,17 +53,40 @@ class ProcessRef(NamedTuple):
                 process.send_signal(signal_number)
 
 
+def read_proc_file(path: str) -> bytes:
+    """Read a file of /proc or of a cgroup. A file object would make twice as many system calls."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = b""
+        while chunk := os.read(descriptor, 16_384):
+            content += chunk
+        return content
+    finally:
+        os.close(descriptor)
+
+
 def _read_stat(pid: int) -> _ProcessStat | None:
     with contextlib.suppress(psutil.Error, OSError, IndexError):
         if not psutil.LINUX:
             process = psutil.Process(pid)
             return _ProcessStat(round(process.create_time(), 2), process.status(), process.ppid())
         # psutil reads four files for this, and adds a boot time that moves whenever the wall clock is set.
-        with io.FileIO(f"/proc/{pid}/stat") as file:
-            fields = file.read().rpartition(b")")[2].split(maxsplit=20)
+        fields = read_proc_file(f"/proc/{pid}/stat").rpartition(b")")[2].split(maxsplit=20)
         status = _STATUSES.get(fields[0], psutil.STATUS_RUNNING)
         return _ProcessStat(round(int(fields[19]) / _TICKS_PER_S, 2), status, int(fields[1]))
     return None
+
+
+def list_session(session_id: int) -> list[int]:
+    """Return the pids of a session's processes."""
+    members = []
+    for pid in psutil.pids():
+        try:
+            if os.getsid(pid) == session_id:
+                members.append(pid)
+        except OSError:  # for hundreds of processes, `contextlib.suppress` would take most of the time
+            continue
+    return members
 
 
 def get_process_tree(refs: Iterable[ProcessRef]) -> list[ProcessRef]:
