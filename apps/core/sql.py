@@ -14,8 +14,8 @@ VALID_TOKEN = f"""
 """
 
 
-def _record_events(subject: str, data: str) -> str:
-    payload = f"%(event_kind)s::text || ' ' || {subject}"
+def _record_events(subject: str, data: str, subject_for_hosts: str) -> str:
+    kind = "%(event_kind)s::text || ' '"
     return f"""
         logged AS (
             INSERT INTO core_event (kind, subject, actor, data)
@@ -23,16 +23,16 @@ def _record_events(subject: str, data: str) -> str:
         ), unread AS (
             INSERT INTO core_unread (event_id, reader) SELECT * FROM logged, unnest(%(event_readers)s::text[])
         )
-        SELECT changed.*, pg_notify(%(event_channel)s, {payload}),
-               CASE WHEN %(event_wakes)s THEN pg_notify(%(event_work_channel)s, {payload}) END
+        SELECT changed.*, pg_notify(%(event_channel)s, {kind} || {subject}),
+               CASE WHEN %(event_wakes)s THEN pg_notify(%(event_work_channel)s, {kind} || {subject_for_hosts}) END
         FROM changed
     """
 
 
-RECORD_EVENT = _record_events("%(event_subject)s::text", "%(event_data)s")
+RECORD_EVENT = _record_events("%(event_subject)s::text", "%(event_data)s", "%(event_subject)s::text")
 """The end of a WITH statement, which follows a common table expression named `changed`."""
-RECORD_EVENT_PER_ROW = _record_events("event_subject", "event_data")
-"""The same, where each row of `changed` has its event's subject and data."""
+RECORD_EVENT_PER_ROW = _record_events("event_subject", "event_data", "subject_for_hosts")
+"""The same, where each row of `changed` has its event's subject and data, and the subject to notify hosts with."""
 
 TAKE_UNREAD_EVENTS = """
     WITH taken AS (

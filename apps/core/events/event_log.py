@@ -62,7 +62,7 @@ def record_each_with_change(
 ) -> list[tuple[Any, ...]]:
     """Make a change, record an event for each row of `changed`, and return those rows, in one statement.
 
-    `changed` has the columns `event_subject` and `event_data`.
+    `changed` has the columns `event_subject`, `event_data` and `subject_for_hosts`.
     """
     return _run_with_events(f"WITH {change}, {sql.RECORD_EVENT_PER_ROW}", params, kind, None, wake)
 

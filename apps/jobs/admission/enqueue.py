@@ -79,7 +79,7 @@ def _insert(admitted: Sequence[AdmittedJob], classes: Mapping[int, WorkloadClass
     serving = [new for new in admitted if new.job.pk not in refusals]
     params = {"jobs": json.dumps(list(_build_rows(serving, classes)), default=str)}
     rows = event_log.record_each_with_change(sql.INSERT_JOBS, params, "job.queued", wake=True)
-    times_by_id, stored = {job_id: times for job_id, _, *times in rows}, []
+    times_by_id, stored = {job_id: times for job_id, _, _, *times in rows}, []
     for job, encrypted, *_ in serving:
         if times := times_by_id.get(str(job.pk)):
             job.created_at, job.queued_at, job.start_by = times
@@ -101,6 +101,7 @@ def _build_rows(admitted: Sequence[AdmittedJob], classes: Mapping[int, WorkloadC
             "not_before": not_before and not_before.timestamp(),
             "max_wait_s": max_wait_s,
             "max_queued": classes[class_id].queue_max_jobs - earlier_in_class[class_id],
+            "pool": job.workload_class.pool,
             "event_data": {"submitter": job.submitter.username, "class": job.workload_class.name},
         }
         earlier_in_class[class_id] += 1

@@ -36,7 +36,7 @@ INSERT_JOBS = f"""
         SELECT new.*, created, greatest(created, to_timestamp(not_before)) AS due
         FROM json_to_recordset(%(jobs)s) AS new (
                 {", ".join(f"{column} {kind}" for column, kind in JOB_COLUMN_TYPES.items())},
-                position integer, not_before float, max_wait_s float, max_queued bigint, event_data jsonb),
+                position integer, not_before float, max_wait_s float, max_queued bigint, event_data jsonb, pool text),
             LATERAL (SELECT statement_timestamp() + position * interval '1 microsecond' AS created) stamp
         WHERE {queue_length("new.workload_class_id")} < max_queued
     ), job AS (
@@ -48,7 +48,8 @@ INSERT_JOBS = f"""
             'queued', 0, false, '[]', '', false, false, false
         FROM accepted
     ), changed AS (
-        SELECT id::text AS event_subject, event_data, created, due, due + make_interval(secs => max_wait_s)
+        SELECT id::text AS event_subject, event_data, id::text || ' ' || pool AS subject_for_hosts,
+            created, due, due + make_interval(secs => max_wait_s)
         FROM accepted
     )
 """

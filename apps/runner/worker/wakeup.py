@@ -14,6 +14,8 @@ from apps.runner.worker.db_thread import DatabaseThread, DatabaseUnavailable
 STAGGER_STEP_S = 0.02
 """The time that the previous host gets to claim the job."""
 MAX_DELAY_S = 0.5
+OTHER_POOL_DELAY_S = 1
+"""A job of another pool wakes that pool's workers itself. This worker looks later, in case there are none."""
 RANK_REFRESH_S = 10
 
 
@@ -55,13 +57,20 @@ class ClaimWakeup(asyncio.Event):
                 self.set()
             return
         loop = asyncio.get_running_loop()
-        # The listener's own notifications, CONNECTED and POLL, have no subject.
-        is_for_this_host = notification.subject in ("", self._group.host.name)
-        if is_for_this_host or not (delay_s := self.rank.delay_s(notification.subject)):
+        if not (delay_s := self._get_delay_s(notification)):
             self.set()
         elif self._timer is None or loop.time() + delay_s < self._timer.when():
             self._cancel_timer()
             self._timer = loop.call_later(delay_s, self.set)
+
+    def _get_delay_s(self, notification: PgNotification) -> float:
+        # The listener's own notifications, CONNECTED and POLL, have no subject.
+        if notification.subject in ("", self._group.host.name):
+            return 0
+        _, has_pool, pool = notification.subject.partition(" ")  # admission sends a job's id and its pool
+        if notification.kind == "job.queued" and has_pool and pool != self._group.pool:
+            return OTHER_POOL_DELAY_S
+        return self.rank.delay_s(notification.subject)
 
     def clear(self) -> None:
         self._cancel_timer()

@@ -57,6 +57,23 @@ async def test_a_worker_waits_for_its_turn_unless_the_hint_is_its_own():
 
 
 @pytest.mark.django_db(transaction=True)
+def test_a_job_wakes_the_workers_of_its_own_pool_first(group):
+    with closing(PgListener(event_log.WORK_CHANNEL)) as listener:
+        list(listener.wait(0))
+        submit()
+        queued = next(listener.wait(60))
+
+    async def is_woken_at_once(pool):
+        claim_wakeup = ClaimWakeup(Group(pk=7, host=group.host, pool=pool))
+        claim_wakeup.handle_notification(queued)
+        at_once = claim_wakeup.is_set()
+        await asyncio.wait_for(claim_wakeup.wait(), 60)
+        return at_once
+
+    assert [asyncio.run(is_woken_at_once(pool)) for pool in (group.pool, "")] == [True, False]
+
+
+@pytest.mark.django_db(transaction=True)
 def test_a_success_wakes_hosts_only_if_it_frees_what_its_own_group_would_not_take(group):
     Identity.objects.create(name="shop", workload_class=WorkloadClass.objects.get())
 
