@@ -63,24 +63,20 @@ def _close_if_turned_read_only(connection: "Connection | AsyncConnection") -> No
         raise ReadOnlyServer
 
 
-@contextlib.contextmanager
-def _closing_if_unusable(connection: psycopg.BaseConnection[Any], timeout_s: float | None) -> Iterator[None]:
-    """Close the connection if a statement times out or finds the server read-only, and raise OperationalError."""
-    started_at = time.monotonic()
-    try:
-        yield
-    except psycopg.OperationalError as error:
-        # psycopg's class for a timeout is private. Unlike an error from the server, it has no SQLSTATE.
-        if error.sqlstate or timeout_s is None or time.monotonic() - started_at < timeout_s:
-            raise
-        connection.pgconn.finish()
-        raise psycopg.OperationalError(f"no answer in {timeout_s:g} s") from None
-    except errors.ReadOnlySqlTransaction:
+def _raise_if_unusable(connection: "Connection | AsyncConnection", error: psycopg.Error, started_at: float) -> None:
+    """Close the connection and raise OperationalError, if a statement timed out or found the server read-only."""
+    if isinstance(error, errors.ReadOnlySqlTransaction):
         connection.pgconn.finish()
         raise ReadOnlyServer from None
-    except errors.IdleInTransactionSessionTimeout as error:
+    if isinstance(error, errors.IdleInTransactionSessionTimeout):
         # For the caller this is a lost connection, but psycopg classifies it as an InternalError.
         raise psycopg.OperationalError(str(error)) from None
+    timeout_s = connection.query_timeout_s
+    is_late = timeout_s is not None and time.monotonic() - started_at >= timeout_s
+    # psycopg's class for a timeout is private. Unlike an error from the server, it has no SQLSTATE.
+    if is_late and isinstance(error, psycopg.OperationalError) and not error.sqlstate:
+        connection.pgconn.finish()
+        raise psycopg.OperationalError(f"no answer in {timeout_s:g} s") from None
 
 
 class _ConnectState:
@@ -163,8 +159,12 @@ class Connection(psycopg.Connection[Any]):
         _close_if_turned_read_only(self)
         if "timeout" in options:  # a wait for notifications, in which silence is normal
             return super().wait(gen, interval=_LISTEN_WAKE_S, **options)
-        with _closing_if_unusable(self, self.query_timeout_s):
+        started_at = time.monotonic()
+        try:
             return super().wait(gen, timeout=self.query_timeout_s, **options)
+        except psycopg.Error as error:
+            _raise_if_unusable(self, error, started_at)
+            raise
 
 
 class AsyncConnection(psycopg.AsyncConnection[Any]):
@@ -192,8 +192,12 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
         _close_if_turned_read_only(self)
         if "timeout" in options:
             return await super().wait(gen, interval=_LISTEN_WAKE_S, **options)
-        with _closing_if_unusable(self, self.query_timeout_s):
+        started_at = time.monotonic()
+        try:
             return await super().wait(gen, timeout=self.query_timeout_s, **options)
+        except psycopg.Error as error:
+            _raise_if_unusable(self, error, started_at)
+            raise
 
 
 @contextlib.contextmanager
