@@ -1,15 +1,19 @@
 """Measurements, their staleness, and requests for limits."""
 
+from typing import TYPE_CHECKING
+
 from django.conf import settings
 from django.db import models
 from django.db.models.functions import Now
 
-from apps.capacity.evidence import Evidence
 from apps.core.approval_requests import ApprovalRequest, ImmutableRecord
 from apps.core.states import Colour, State
 from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, MarginAction, Reservation
 from apps.policies.models import Region, Release, WorkloadClass
+
+if TYPE_CHECKING:
+    from apps.capacity.evidence import Evidence
 
 
 class MeasurementState(State):
@@ -74,7 +78,9 @@ class Measurement(ImmutableRecord):
         return self.state not in OPEN_STATES
 
     @property
-    def evidence(self) -> Evidence:
+    def evidence(self) -> "Evidence":
+        from apps.capacity.evidence import Evidence  # noqa: PLC0415 (every command would import pydantic)
+
         return Evidence.model_validate(self.document)
 
 

@@ -14,7 +14,6 @@ from django.conf import settings
 from django.utils.crypto import salted_hmac
 
 from apps.core.encryption import Binary, DataKey
-from apps.jobspec import recording_redaction
 
 # Stored values are bound to these names, so they can never change.
 KEY, WORK, HTML, WEBHOOK = "input of a job", "work", "html", "webhook"
@@ -68,6 +67,8 @@ def mask_secrets(job: dict[str, Any]) -> dict[str, Any]:
     if (auth := job.get("auth")) and auth.get("password") is not None:
         job = job | {"auth": auth | {"password": "***"}}
     if recording := job.get("recording"):
+        from apps.jobspec import recording_redaction  # noqa: PLC0415 (every command would import pydantic)
+
         job = job | {"recording": recording_redaction.hide_typed_text(recording)}
     return job | {"headers": dict.fromkeys(job["headers"], "***")} if job.get("headers") else job
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from apps.core.job_limits import JobLimits
 from apps.egress.route_rules import RouteRules
 from apps.egress.tls.client_certificate import ClientCertificate
-from apps.jobspec.login import Login
-from apps.jobspec.work import Work
+
+if TYPE_CHECKING:  # Django's models import this module, and most commands need no schema of a job
+    from apps.jobspec.login import Login
+    from apps.jobspec.work import Work
 
 GRACE_S = 25
 """The most by which an attempt may outlast the job's timeout."""
@@ -66,7 +68,7 @@ class ContextReuse:
 
 @dataclass(frozen=True)
 class AttemptSpec:
-    work: Work
+    work: "Work"
     route: RouteRules
     timeout_s: float = 30
     bundle: HtmlBundle | None = None
@@ -78,7 +80,7 @@ class AttemptSpec:
     """An identity's storage, empty before its first login; None for a job without an identity."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     client_certificates: tuple[ClientCertificate, ...] = field(default=(), repr=False)
-    login: Login | None = field(default=None, repr=False)
+    login: "Login | None" = field(default=None, repr=False)
     is_session_in_doubt: bool = False
     """The session is new, or the site may have issued a newer one."""
     function: str = ""
@@ -86,7 +88,7 @@ class AttemptSpec:
     reuse: ContextReuse | None = None
 
     @property
-    def works(self) -> tuple[Work, ...]:
+    def works(self) -> tuple["Work", ...]:
         """Return the job's work, and its login's if it has one."""
         return (self.work, self.login.work) if self.login else (self.work,)
 

@@ -1,6 +1,5 @@
 """The JSON that comparisons and canaries store. Old documents must still load, so a new field needs a default."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
 from apps.capacity.evidence import ReportModel, Step
@@ -61,16 +60,6 @@ class Findings(ReportModel):
     """As of the latest look."""
     output: list[Difference] | None = None
     """Null until there are enough samples."""
-
-
-@dataclass(frozen=True)
-class Threshold:
-    """How much worse a canary's live jobs may be before it is rolled back."""
-
-    failure_rise: float = 0.05
-    """The tolerated rise in the share of jobs that fail."""
-    slowdown: float = 0.5
-    """The tolerated rise in p95 duration, as a share of the baseline's."""
 
 
 class Traffic(ReportModel):

@@ -1,6 +1,7 @@
 """Models for comparisons, accepted regressions, canaries and promotions."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.db import models
@@ -12,7 +13,9 @@ from apps.core.transitions import StateMachine
 from apps.fleet.models import Host, Limit, Reservation
 from apps.jobs.models import Artifact
 from apps.policies.models import Region, Release, WorkloadClass
-from apps.rollouts.evidence import Findings, Threshold
+
+if TYPE_CHECKING:
+    from apps.rollouts.evidence import Findings
 
 
 class ReleaseRecord(ImmutableRecord):
@@ -80,7 +83,9 @@ class Comparison(ReleaseRecord):
         return self.state not in OPEN_STATES
 
     @property
-    def findings(self) -> Findings:
+    def findings(self) -> "Findings":
+        from apps.rollouts.evidence import Findings  # noqa: PLC0415 (every command would import pydantic)
+
         return Findings.model_validate(self.document)
 
 
@@ -122,6 +127,16 @@ class Acceptance(ImmutableRecord):
 
     def __str__(self) -> str:
         return f"Acceptance of comparison {self.comparison_id}"
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """How much worse a canary's live jobs may be before it is rolled back."""
+
+    failure_rise: float = 0.05
+    """The tolerated rise in the share of jobs that fail."""
+    slowdown: float = 0.5
+    """The tolerated rise in p95 duration, as a share of the baseline's."""
 
 
 class ThresholdRecord(ReleaseRecord):

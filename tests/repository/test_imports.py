@@ -36,6 +36,13 @@ def test_each_process_loads_only_what_it_uses(tmp_path):
     assert web & {"playwright", "pypdf", "boto3", "authlib"} == set()
 
 
+def test_submit_to_the_local_system_does_not_load_pydantic(tmp_path):
+    step = "setup controlplane.launcher.schema controlplane.management.commands.submit controlplane.submit.local_client"
+    env = os.environ | {"LOADLINE_DATA": str(tmp_path), "DJANGO_SETTINGS_MODULE": "controlplane.settings"}
+    output = subprocess.check_output([sys.executable, "-c", _SCRIPT, step], env=env, cwd=CHECKOUT, text=True)
+    assert "pydantic" not in output.split()
+
+
 def test_submit_to_a_remote_server_does_not_load_django(site, tmp_path):
     script = (
         "import atexit, sys; from controlplane.cli import main; atexit.register(lambda: print(*sys.modules)); main()"

@@ -18,7 +18,7 @@ from apps.jobspec.base import Model, Name
 from apps.policies.models import Region, Release, ReleaseState, WorkloadClass
 from apps.rollouts import gate_schemas, schemas
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.evidence import Threshold
+from apps.rollouts.models import Threshold
 from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.promotion.rollback import roll_back
 from apps.rollouts.releases import candidates

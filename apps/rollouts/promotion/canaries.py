@@ -19,8 +19,7 @@ from apps.fleet.models import Host
 from apps.policies import audit, permissions
 from apps.policies.models import Release, ReleaseState
 from apps.rollouts import permissions as rollout_permissions
-from apps.rollouts.evidence import Threshold
-from apps.rollouts.models import CANARY, Canary, CanaryState, Comparison, ComparisonState
+from apps.rollouts.models import CANARY, Canary, CanaryState, Comparison, ComparisonState, Threshold
 from apps.rollouts.promotion import canary_metrics, gate
 from apps.rollouts.promotion.gate import Fix, GateChecklist, Status
 from apps.rollouts.releases import active_release

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from apps.capacity.loadtest.step_statistics import percentile, wilson_lower_bound
-from apps.rollouts.evidence import LiveFigures, Threshold, Traffic
+from apps.rollouts.evidence import LiveFigures, Traffic
+from apps.rollouts.models import Threshold
 
 MIN_JOBS_FOR_P95 = 10
 _DEVIATIONS = 3

@@ -17,8 +17,7 @@ from apps.policies import audit, profile_approvals
 from apps.policies.models import ProfileApproval, Region, Release, WorkloadClass
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.evidence import Threshold
-from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion
+from apps.rollouts.models import Acceptance, Canary, CanaryState, Comparison, ComparisonState, Promotion, Threshold
 from apps.rollouts.promotion import canaries, gate
 from apps.rollouts.promotion.gate import Fix, Item, Status
 from apps.rollouts.releases import active_release

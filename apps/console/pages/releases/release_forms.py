@@ -27,7 +27,7 @@ from apps.core.states import Colour
 from apps.policies.models import Region, Release, WorkloadClass
 from apps.rollouts import permissions as rollout_permissions
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.evidence import Threshold
+from apps.rollouts.models import Threshold
 from apps.rollouts.promotion import canaries, gate
 from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.promotion.rollback import get_promotions_to_roll_back, roll_back

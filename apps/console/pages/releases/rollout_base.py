@@ -7,8 +7,7 @@ from apps.console.components import cells
 from apps.console.components.changelist import CLASS_FILTER, name_filter
 from apps.console.pages.base_admin import ConsoleAdmin
 from apps.policies.models import Region, Release
-from apps.rollouts.evidence import Threshold
-from apps.rollouts.models import ReleaseRecord
+from apps.rollouts.models import ReleaseRecord, Threshold
 from apps.rollouts.releases.active_release import ClassRegion
 
 FILTERS = [CLASS_FILTER, name_filter("region", Region), name_filter("release", Release)]

@@ -15,9 +15,9 @@ from apps.policies import permissions
 from apps.policies.models import Release
 from apps.rollouts import gate_schemas, schemas, sections
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.evidence import Threshold, Verdict
+from apps.rollouts.evidence import Verdict
 from apps.rollouts.management import polling
-from apps.rollouts.models import Canary, Comparison
+from apps.rollouts.models import Canary, Comparison, Threshold
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.promotion.rollback import roll_back

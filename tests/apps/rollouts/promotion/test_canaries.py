@@ -12,7 +12,7 @@ from apps.jobs.lifecycle import attempt_finish
 from apps.jobs.scheduling import claims
 from apps.policies import profile_approvals
 from apps.rollouts.comparison import services as comparison_services
-from apps.rollouts.evidence import Threshold
+from apps.rollouts.models import Threshold
 from apps.rollouts.promotion import canaries, canary_metrics, gate
 from apps.rollouts.promotion import services as promotion_services
 from apps.runner.agent import group_demand

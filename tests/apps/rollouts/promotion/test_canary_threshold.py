@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from apps.rollouts.evidence import Threshold
+from apps.rollouts.models import Threshold
 from apps.rollouts.promotion import canary_metrics, canary_threshold
 from apps.rollouts.promotion.canary_threshold import LiveAttempt
 

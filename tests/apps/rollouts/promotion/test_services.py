@@ -11,8 +11,7 @@ from apps.core.models import Event
 from apps.jobs.scheduling import claims
 from apps.policies import audit, profile_approvals
 from apps.policies.models import Release
-from apps.rollouts.evidence import Threshold
-from apps.rollouts.models import Promotion
+from apps.rollouts.models import Promotion, Threshold
 from apps.rollouts.promotion import canaries
 from apps.rollouts.promotion import services as promotion_services
 from apps.rollouts.promotion.rollback import roll_back
