@@ -23,10 +23,11 @@ _FOLLOW_S = 8
 _REQUESTS_S = 3
 _POLL_S = 0.03
 # Two animation frames, since observers are notified in a task after the first. An iframe out of view gets no animation
-# frames, so only the top document waits, and only if it has a script that could react to one.
+# frames, so only the top document waits. Without scripts, only `content-visibility: auto` reacts to a frame, and a
+# capture of the whole page overrides that.
 _RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
-  if (top && {HAS_SCRIPTS})
+  if (top && (everywhere ? {HAS_SCRIPTS} : !matchMedia("(scripting: none)").matches))
     await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
   const all = elements(), pictures = all.filter(element => element.localName === "img");
   const inView = image => {{

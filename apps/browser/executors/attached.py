@@ -14,13 +14,15 @@ from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import translate_errors
 from apps.browser.automation.locators import LocatedElement
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
-from apps.browser.capture.adjustments.hiding import MARK_MATCHES
+from apps.browser.capture.adjustments.hiding import MARK_MATCHES, needs_playwright
 from apps.browser.executors.base import PageCheck, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
 from apps.browser.page import conditions
+from apps.browser.page.geometry import Element
 from apps.browser.page.tab import Tab
 from apps.browser.steps import element_conditions
+from apps.browser.steps.plain_css import PlainCssElement
 from apps.core.failures import Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.outputs import Output, Screenshot, ScreenshotOptions
@@ -172,7 +174,12 @@ class AttachedExecutor(CaptureExecutor):
         self, frame: Frame, options: ScreenshotOptions, name: str, is_output: bool = False
     ) -> None:
         self._target = frame.locator(options.selector) if options.selector else None
-        await self._screenshot(options, LocatedElement(self._target, frame) if self._target else None, name, is_output)
+        element: Element | None = LocatedElement(self._target, frame) if self._target else None
+        # A trace shows only what Playwright does, and on a mobile profile Playwright measures from another origin.
+        may_use_cdp = not (frame.parent_frame or "trace" in self._work.diagnostics or self.tab.page.metrics["mobile"])
+        if element and options.selector and may_use_cdp and not needs_playwright(options.selector):
+            element = PlainCssElement(self.tab, options.selector, element)
+        await self._screenshot(options, element, name, is_output)
 
     def _build_adjuster(self) -> PageAdjuster:
         return PageAdjuster(self.tab, self._work.hide, self._mark_hidden)

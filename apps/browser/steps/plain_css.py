@@ -11,6 +11,7 @@ from playwright.async_api import Locator
 
 from apps.browser.capture.adjustments.hiding import needs_playwright
 from apps.browser.failures import BrowserError
+from apps.browser.page.geometry import Bounds, Element, get_bounds
 from apps.browser.page.tab import Tab
 from apps.browser.steps.element_conditions import contains_text
 from apps.jobspec import steps
@@ -24,11 +25,12 @@ _FIND = """selector => {
     return [...document.querySelectorAll(selector)];
   } catch { return null; }
 }"""
+_IS_VISIBLE = """element => {
+  const {width, height} = element.getBoundingClientRect();
+  return width > 0 && height > 0 && element.checkVisibility({visibilityProperty: true});
+}"""
 _READ_VISIBLE = f"""(selector, readsText) => {{
-  const isVisible = element => {{
-    const {{width, height}} = element.getBoundingClientRect();
-    return width > 0 && height > 0 && element.checkVisibility({{visibilityProperty: true}});
-  }};
+  const isVisible = {_IS_VISIBLE};
   const found = ({_FIND})(selector) ?? [];
   if (readsText) return found.filter(isVisible).map(element => element.innerText ?? element.textContent);
   return found.some(isVisible) ? [""] : [];
@@ -60,3 +62,35 @@ async def is_already_met(tab: Tab, selector: str, step: steps.WaitFor | steps.Ex
         texts = await tab.call(_READ_VISIBLE, selector, bool(step.text))
         return any(contains_text(text, step.text or "") for text in texts)
     return False
+
+
+class PlainCssElement:
+    """The first match of a plain CSS selector, as an `Element`. Whatever needs a wait or Playwright uses `fallback`."""
+
+    def __init__(self, tab: Tab, selector: str, fallback: Element) -> None:
+        self._frame, self._selector, self._fallback = tab.page.main_frame, selector, fallback
+
+    async def wait_until_attached(self) -> None:
+        if not await self._call("() => true"):
+            await self._fallback.wait_until_attached()
+
+    async def wait_until_visible(self) -> None:
+        if await self._call(_IS_VISIBLE) != {"value": True}:
+            await self._fallback.wait_until_visible()
+
+    async def evaluate(self, function: str, argument: Any = None, /) -> Any:
+        result = await self._call(function, argument)
+        return result.get("value") if result else await self._fallback.evaluate(function, argument)
+
+    async def get_bounds(self) -> Bounds | None:
+        match = await self._frame.evaluate_handle(f"selector => ({_FIND})(selector)?.[0] ?? {{}}", self._selector)
+        return await get_bounds(match) or await self._fallback.get_bounds()
+
+    async def _call(self, function: str, argument: Any = None) -> dict[str, Any] | None:
+        """Return the function's result as `value`, or None if there is no match."""
+        script = f"""(selector, argument) => {{
+          const match = ({_FIND})(selector)?.[0];
+          return match && {{value: ({function})(match, argument) ?? null}};
+        }}"""
+        result: dict[str, Any] | None = await self._frame.call(script, self._selector, argument)
+        return result

@@ -13,15 +13,19 @@
   let size = 0, hasTypedSecret = false;
 
   const getChildren = element => {
-    if (element.localName === "details" && !element.open) return element.querySelectorAll(":scope > summary");
-    const slotted = element.assignedNodes?.();
-    return slotted?.length ? slotted : (element.shadowRoot ?? element).childNodes;
+    if (element.localName === "details" && !element.open) return [...element.querySelectorAll(":scope > summary")];
+    const children = element.localName === "slot" && element.assignedNodes?.() || [];
+    if (children.length) return children;
+    // Iterating over `childNodes` is several times slower.
+    for (let child = (element.shadowRoot ?? element).firstChild; child; child = child.nextSibling) children.push(child);
+    return children;
   };
   const isRendered = (element, style) => style.display === "contents" || element.checkVisibility();
+  const submittedHost = new URL(submittedOrigin).hostname;
   const resolve = reference => {
     const url = reference == null || /^\s*data:/i.test(reference) ? null : URL.parse(reference, document.baseURI);
     if (!url || /^(javascript|data|blob|about):$/.test(url.protocol)) return "";
-    if (url.hostname !== new URL(submittedOrigin).hostname) return url.href;
+    if (url.hostname !== submittedHost) return url.href;
     return /^[a-z]+:|^\/\//i.test(reference) ? url.pathname.slice(1) + url.search + url.hash : reference.trim();
   };
 
@@ -67,7 +71,7 @@
     return field.type === "image" ? field.alt : field.value;
   };
 
-  const findDescendants = (parent, isWanted) => [...getChildren(parent)].flatMap(child => {
+  const findDescendants = (parent, isWanted) => getChildren(parent).flatMap(child => {
     if (child.nodeType !== Node.ELEMENT_NODE) return [];
     const style = getComputedStyle(child);
     if (!isRendered(child, style) || style.visibility === "collapse") return [];
@@ -150,7 +154,7 @@
     const separate = () => needsSpace ? addText(outer, " ") : isBlock && breakLine(outer);
     separate();
     const children = (inner = context) => style.contentVisibility === "hidden" ? []
-      : Array.from(getChildren(element), child => [child, inner]);
+      : getChildren(element).map(child => [child, inner]);
 
     if (element.hasAttribute(typedAttribute)) {
       if (isVisible) addText(outer, " "), addText(context, `${secretPlaceholder} `), hasTypedSecret = true;
