@@ -44,13 +44,15 @@ _REMOVE_PAGE_BREAKS = """
   }
 """
 # `computedStyleMap` resolves viewport units, and keeps `auto` and percentages. A pseudo-element has no such map.
+# Most of the time goes into reading it, so shorthands are used, and properties that do not apply are left out.
 _FIX_LENGTHS = """
-  const NAMES = `height min-height max-height width min-width max-width top bottom margin-top margin-bottom margin-left
-    margin-right padding-top padding-bottom padding-left padding-right font-size line-height row-gap column-gap
-    flex-basis grid-template-rows grid-auto-rows transform translate`.split(/\\s+/);
-  const readLengths = (element, pseudo) => {
-    const style = getComputedStyle(element, pseudo), map = !pseudo && element.computedStyleMap();
-    const values = Object.fromEntries(NAMES.map(name => [name, String(map ? map.get(name) : style[name])]));
+  const NAMES = `height min-height max-height width min-width max-width margin padding font-size line-height gap
+    flex-basis transform translate`.split(/\\s+/);
+  const listNames = ({position, display}) => NAMES.concat(position === "static" ? [] : ["top", "bottom"],
+    display.includes("grid") ? ["grid-template-rows", "grid-auto-rows"] : []);
+  const readLengths = (element, pseudo, names) => {
+    const style = getComputedStyle(element, pseudo), map = !pseudo && element.computedStyleMap(), values = {};
+    for (const name of names ?? listNames(style)) values[name] = String(map ? map.get(name) : style[name]);
     return {element, pseudo, values, position: style.position, top: style.top, height: style.height};
   };
   const recordLengths = () => elements().filter(element => element.checkVisibility() && !element.ownerSVGElement)
@@ -62,7 +64,7 @@ _FIX_LENGTHS = """
   const fixLengths = (recorded, pageHeight) => {
     const wrappers = new Set(findWrappers());
     const changes = recorded.filter(({position}) => position !== "fixed").map(before => {
-      const {element, pseudo, values} = before, now = readLengths(element, pseudo);
+      const {element, pseudo, values} = before, now = readLengths(element, pseudo, Object.keys(values));
       const hasGrown = name => parseFloat(now[name]) > parseFloat(before[name]) + 1;
       const styles = Object.fromEntries(Object.entries(values).filter(([name, value]) => value !== now.values[name]));
       const isStretched = before.position === "absolute" && values.top !== "auto" && values.bottom !== "auto";

@@ -36,6 +36,13 @@ CASES = {
         A4_WIDTH,
         LINES_HEIGHT + 1.6 * A4_HEIGHT,
     ),
+    "viewport units in a grid, a margin and an offset": (
+        STANDARD + "<div style='display:grid;grid:10vh/auto-flow 1fr;grid-auto-rows:20vh;gap:10vh;margin:0 auto 10vh'>"
+        f"<i style=grid-row:2></i></div><div style=position:relative;top:10vh>{LINES}",
+        {},
+        A4_WIDTH,
+        LINES_HEIGHT + 0.6 * A4_HEIGHT,
+    ),
     "percentages": (
         STANDARD + "<style>html,body,div{height:100%}</style><div>Cover</div>" + LINES,
         {},
