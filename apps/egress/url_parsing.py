@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import unquote
 
 from ada_url import URL, HostType
@@ -48,6 +49,7 @@ def bracket_ipv6(host: Host) -> str:
     return f"[{host}]" if ":" in str(host) else str(host)
 
 
+@lru_cache(maxsize=64)  # a job's checks and its connections parse the same host several times
 def parse_host(text: str) -> Host:
     """Parse a host. Every spelling (case, Unicode, a final dot, octal or decimal IPv4) gives the same value."""
     if text.count(":") > 1 and not text.startswith("["):
