@@ -60,9 +60,9 @@ def refuse_queued() -> None:
         semaphore.refuse_queued("The server is stopping. Send the request again.")
 
 
-# With the embedded database a quick request mostly waits for the GIL. More threads would serve a burst no sooner, and
+# With the embedded database a quick request waits for the GIL or its class's lock. More threads would gain little, and
 # each would open a connection, whose server process takes 5 MB.
-API = ThreadPool(WEB_POOL_SIZE, "API requests", soft_limit=3 if settings.ONE_MACHINE else None)
+API = ThreadPool(WEB_POOL_SIZE, "API requests", soft_limit=2 if settings.ONE_MACHINE else None)
 PROBES = ThreadPool(2, "probes")
 LARGE_REQUESTS = ThreadPool(2, "large requests")
 FINISHED_JOB_RESPONSES = ThreadPool(4, "requests that have waited for a job")
