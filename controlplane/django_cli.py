@@ -118,5 +118,5 @@ def _print_usage() -> None:
     print("usage: loadline COMMAND [OPTIONS]\n")
     for name in sorted(commands, key=lambda name: (name != "up", name)):
         summary = load_command_class(commands[name], name).help.partition(". ")[0].rstrip(".")
-        print(f"  {name:<12}{summary}")
+        print(f"  {name:<16} {summary}")
     print("\n`loadline COMMAND --help` describes one. Django's commands work too: `loadline help --commands`.")

@@ -10,7 +10,7 @@ _SCALE = 1 / 16
 
 
 def reduce_paint_scale(page: Page) -> None:
-    """Reduce the scale until the page has an iframe. A PDF may need a screenshot of that, which would be blurred."""
+    """Reduce the scale until the page has an iframe. A PDF may need a screenshot of the iframe, at its full scale."""
     if page.metrics["mobile"]:  # Chromium sometimes zooms such a page in when the scale changes
         return
     session = page.session

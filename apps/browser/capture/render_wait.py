@@ -9,7 +9,7 @@ from apps.browser.cdp.frame import Frame
 from apps.browser.cdp.network import Request
 from apps.browser.failures import BrowserError
 from apps.browser.page.network_monitor import RENDERED_TYPES
-from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, GET_RENDER_STATE, HAS_SCRIPTS, IS_BROKEN
+from apps.browser.page.scripts import ANIMATIONS, ELEMENTS, GET_RENDER_STATE, IS_BROKEN
 from apps.browser.page.tab import FONT_S, MAX_REFRESH_S, Tab
 from apps.browser.settling.rules import Reading
 
@@ -23,11 +23,10 @@ _FOLLOW_S = 8
 _REQUESTS_S = 3
 _POLL_S = 0.03
 # Two animation frames, since observers are notified in a task after the first. An iframe out of view gets no animation
-# frames, so only the top document waits. Without scripts, only `content-visibility: auto` reacts to a frame, and a
-# capture of the whole page overrides that.
-_RENDER = f"""async ({{everywhere, animations, images, assets, top}}) => {{
+# frames, so only the top document waits.
+_RENDER = f"""async ({{everywhere, animations, images, assets, waits}}) => {{
   {ELEMENTS}{ANIMATIONS}{IS_BROKEN}
-  if (top && (everywhere ? {HAS_SCRIPTS} : !matchMedia("(scripting: none)").matches))
+  if (waits && !matchMedia("(scripting: none)").matches)
     await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
   const all = elements(), pictures = all.filter(element => element.localName === "img");
   const inView = image => {{
@@ -139,7 +138,9 @@ class RenderWaiter:
         tab = self._tab
         options = {"everywhere": everywhere, "animations": self._animations, "images": self._images, "assets": []}
         assets = tab.monitor.pop_unchecked_assets() if tab.shows_bundle else []
-        results = [await tab.call(_RENDER, options | {"top": True, "assets": assets})]
+        # Without scripts, only `content-visibility: auto` needs an animation frame, and `everywhere` overrides that.
+        waits = not everywhere or await tab.has_scripts()
+        results = [await tab.call(_RENDER, options | {"waits": waits, "assets": assets})]
         candidates = self._only.walk() if self._only else tab.page.frames[1:]
         frames = [frame for frame in candidates if frame.url]  # a frame without a URL has no document to respond
         results += await asyncio.gather(*(self._render_frame(frame, options) for frame in frames))

@@ -8,7 +8,7 @@ from apps.browser.capture.adjustments import scroll_reveal
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
 from apps.browser.capture.adjustments.overrides import OVERRIDES
 from apps.browser.capture.render_wait import RenderWaiter
-from apps.browser.page.scripts import ELEMENTS, HAS_SCRIPTS
+from apps.browser.page.scripts import ELEMENTS
 from apps.browser.page.tab import Tab
 
 MAX_SCROLL_ROUNDS = 10
@@ -34,7 +34,7 @@ _LOAD_LAZY_CONTENT = f"""async () => {{
   }}
   return {{
     changed, hasFixed, hasCanvas: names.has("canvas"), hasPlugin: names.has("embed") || names.has("object"),
-    scripted: {HAS_SCRIPTS},
+    mayRunScripts: !matchMedia("(scripting: none)").matches,
     wide: root.scrollWidth > innerWidth, height: root.scrollHeight, x: scrollX, y: scrollY, viewport: innerHeight,
   }};
 }}"""
@@ -90,7 +90,8 @@ async def load_whole_page(
         await waiter.wait_for_page()
         page = await tab.call(_LOAD_LAZY_CONTENT)
     end, height = None, page["height"]
-    if page["scripted"] and (page["wide"] or page["viewport"] < height) and height <= tallest:
+    can_scroll = (page["wide"] or page["viewport"] < height) and height <= tallest
+    if can_scroll and page["mayRunScripts"] and await tab.has_scripts():
         await scroll_reveal.watch(overrides)
         end = await _scroll_through(tab, height, min(height + MAX_GROWTH_PIXELS, tallest))
         await tab.call(_SCROLL, page["x"], page["y"], page["y"])

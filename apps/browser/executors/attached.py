@@ -14,15 +14,14 @@ from apps.browser.automation.attachment import PlaywrightAttachment, Window
 from apps.browser.automation.errors import translate_errors
 from apps.browser.automation.locators import LocatedElement
 from apps.browser.capture.adjustments.adjuster import PageAdjuster
-from apps.browser.capture.adjustments.hiding import MARK_MATCHES, needs_playwright
+from apps.browser.capture.adjustments.hiding import MARK_MATCHES
 from apps.browser.executors.base import PageCheck, RunningJob
 from apps.browser.executors.capture import CaptureExecutor
 from apps.browser.failures import BrowserError
 from apps.browser.page import conditions
 from apps.browser.page.geometry import Element
 from apps.browser.page.tab import Tab
-from apps.browser.steps import element_conditions
-from apps.browser.steps.plain_css import PlainCssElement
+from apps.browser.steps import element_conditions, plain_css
 from apps.core.failures import Failure, JobFailed
 from apps.jobspec import steps
 from apps.jobspec.outputs import Output, Screenshot, ScreenshotOptions
@@ -177,8 +176,8 @@ class AttachedExecutor(CaptureExecutor):
         element: Element | None = LocatedElement(self._target, frame) if self._target else None
         # A trace shows only what Playwright does, and on a mobile profile Playwright measures from another origin.
         may_use_cdp = not (frame.parent_frame or "trace" in self._work.diagnostics or self.tab.page.metrics["mobile"])
-        if element and options.selector and may_use_cdp and not needs_playwright(options.selector):
-            element = PlainCssElement(self.tab, options.selector, element)
+        if element and options.selector and may_use_cdp and plain_css.is_plain(options.selector):
+            element = plain_css.PlainCssElement(self.tab, options.selector, element)
         await self._screenshot(options, element, name, is_output)
 
     def _build_adjuster(self) -> PageAdjuster:

@@ -109,7 +109,8 @@ class CaptureExecutor:
         self._awaited = "the page and its images to be printed"
         self._begin_capture(options.animations, is_output)
         adjuster = self._build_adjuster()
-        print_once = partial(print_page, self.tab, options, self._spec, self._builder, adjuster, is_output)
+        must_restore = not is_output or self._spec.login is not None  # a login is checked after the output
+        print_once = partial(print_page, self.tab, options, self._spec, self._builder, adjuster, must_restore)
         data = await adjuster.run(print_once)
         self._builder.add_capture(_with_suffix(name, ".pdf"), "application/pdf", data, is_output)
 

@@ -3,8 +3,8 @@
 NO_SCRIPTS_POLICY = "script-src 'unsafe-eval'"
 """The Content Security Policy that `javascript: false` adds. Steps are run with `eval`."""
 
-HAS_SCRIPTS = """(document.scripts.length + window.length > 0 && !matchMedia("(scripting: none)").matches)"""
-"""An expression that is true if the document has a script or an iframe, and may run scripts."""
+HAS_SCRIPT_ELEMENTS = "() => document.scripts.length + window.length > 0"
+"""An iframe counts as one, since it may have scripts of its own."""
 ELEMENTS = """
   const elements = (root = document, selector = "*") => {
     const found = [], roots = [root];

@@ -17,6 +17,7 @@ from apps.browser.page.asset_server import ORIGIN
 from apps.browser.page.http_auth.authenticator import Authenticator
 from apps.browser.page.network_monitor import NetworkMonitor
 from apps.browser.page.page_monitor import PageMonitor
+from apps.browser.settling.page_activity import read_activity
 from apps.browser.settling.waiter import SettleWaiter
 from apps.core.failures import ErrorKind, Failure, JobFailed
 from apps.egress.tls.failures import explain_nginx_error
@@ -112,6 +113,13 @@ class Tab:
     async def call(self, function: str, *arguments: Any) -> Any:
         """Call a function in the main frame's isolated world."""
         return await self.page.main_frame.call(function, *arguments)
+
+    async def has_scripts(self) -> bool:
+        """Return true if a script may react to scrolling or to a new layout. Its element may have been removed."""
+        has_elements, activity = await asyncio.gather(
+            self.call(scripts.HAS_SCRIPT_ELEMENTS), read_activity(self.page.main_frame)
+        )
+        return bool(has_elements or activity.has_observer or activity.events)
 
     @contextlib.asynccontextmanager
     async def restore_afterwards(self, restore: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:

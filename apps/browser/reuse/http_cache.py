@@ -18,6 +18,8 @@ MAX_URLS = 200
 MAX_STATIC_URLS = 10_000
 
 _STATIC_TYPES = ("script", "stylesheet", "font", "image", "media", "texttrack", "manifest")
+_CONSTANT_HEADERS = {"accept", "accept-encoding", "accept-language", "origin", "user-agent"}
+"""These are the same in all of a context's requests that the memory cache would serve with one response."""
 _CACHED_WITHOUT_HEADERS = (300, 301, 308, 410)
 
 
@@ -31,14 +33,14 @@ class CachedResponses:
     def __init__(self) -> None:
         self.must_clear = False
         self.must_clear_memory = False
-        """The renderer's memory cache has a submitted asset, or a file that varies by cookie, which it would ignore."""
+        """The renderer's memory cache has a submitted asset, or a file that varies. That cache ignores `Vary`."""
         self._urls: set[str] = set()
         self._static_urls: set[str] = set()
 
     def record(self, request: Request) -> None:
-        varies_by_cookie = "cookie" in request.response_headers.get("vary", "").lower()
+        varies_by = set(re.findall(r"[^\s,]+", request.response_headers.get("vary", "").lower())) - _CONSTANT_HEADERS
         is_file = request.resource_type not in ("document", "xhr", "fetch")
-        self.must_clear_memory |= is_file and (varies_by_cookie or request.url.startswith(ORIGIN))
+        self.must_clear_memory |= is_file and (bool(varies_by) or request.url.startswith(ORIGIN))
         if not (request.url.startswith("http") and _may_be_served_again(request)):
             return
         if _is_static_file(request) and len(self._static_urls) < MAX_STATIC_URLS:

@@ -40,6 +40,8 @@ class PageActivity:
     """Names a browser API whose result a script is waiting for, such as IndexedDB."""
     has_animation_frame: bool = False
     has_fast_timer: bool = False
+    has_observer: bool = False
+    """A script has used an IntersectionObserver, a ResizeObserver or `matchMedia`."""
     has_read_stream: bool = False
     has_terminated_worker: bool = False
     timer_ms: float = _NEVER_MS
@@ -110,7 +112,7 @@ _COUNTERS = (
 )
 _TIMES = ("timer_ms", "repeat_ms", "any_timer_ms")
 _MERGES: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...] = (
-    (any, ("has_animation_frame", "has_fast_timer", "has_read_stream", "has_terminated_worker")),
+    (any, ("has_animation_frame", "has_fast_timer", "has_observer", "has_read_stream", "has_terminated_worker")),
     (lambda lists: [url for urls in lists for url in urls], ("polled_urls", "beacon_urls")),
     (min, _TIMES),
     (sum, _COUNTERS),

@@ -3,7 +3,8 @@ async (queryEvent, answerEvent, query, afterFrame, mayOmitPaint) => {
   const {document} = globalThis, canWait = document && !matchMedia("(scripting: none)").matches;
   if (afterFrame && canWait) {
     const runFrameCallbacks = new CustomEvent(queryEvent, {cancelable: true, detail: "frame"});
-    if (!mayOmitPaint || performance.dispatchEvent(runFrameCallbacks)) await new Promise(requestAnimationFrame);
+    const isScrolled = scrollX !== 0 || scrollY !== 0;  // a scroll event needs a real frame
+    if (!mayOmitPaint || isScrolled || performance.dispatchEvent(runFrameCallbacks)) await new Promise(requestAnimationFrame);
     await new Promise(done => setTimeout(done));
   }
   let answer = "{}";

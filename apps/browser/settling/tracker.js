@@ -105,14 +105,15 @@
     getKind(callback, -1), frames[id] = args[0], events++;
     return id;
   });
-  let hasGpuCanvas = false;  // it is cleared by each paint, and a page may rely on that
+  // Each paint clears a WebGL canvas and updates an IntersectionObserver, and a page may rely on either.
+  let needsEveryPaint = false;
   for (const canvas of [scope.HTMLCanvasElement, scope.OffscreenCanvas])
     wrap(canvas?.prototype, "getContext", (native, self, args) =>
-      (hasGpuCanvas ||= args[0] !== "2d", apply(native, self, args)));
+      (needsEveryPaint ||= args[0] !== "2d", apply(native, self, args)));
   // Runs the callbacks that wait for the next frame, without painting one. Each has a task of its own, as errors and
   // microtasks need. Returns false if there are none, or if the page needs a real frame.
   function runFrameCallbacks() {
-    if (isObserving || hasGpuCanvas) return false;
+    if (isObserving || needsEveryPaint) return false;
     let hasCallbacks = false;
     const time = now();
     for (const id in frames) {
@@ -182,13 +183,14 @@
     (hasReadStream = true, apply(native, self, args)));
 
   // An observer's first callback comes with the next frame. Wait for two, since an IntersectionObserver's follows it.
-  let isObserving = false;
-  for (const observer of [scope.IntersectionObserver, scope.ResizeObserver])
-    wrap(observer?.prototype, "observe", (native, self, args) => {
+  let isObserving = false, hasObserver = false;
+  for (const name of ["IntersectionObserver", "ResizeObserver"])
+    wrap(scope[name]?.prototype, "observe", (native, self, args) => {
       if (!isObserving) requestAnimationFrame(() => requestAnimationFrame(() => isObserving = false));
-      isObserving = true;
+      isObserving = hasObserver = true, needsEveryPaint ||= name === "IntersectionObserver";
       return apply(native, self, args);
     });
+  wrap(scope, "matchMedia", (native, self, args) => (hasObserver = true, apply(native, self, args)));
 
   // React schedules its rendering with messages. A wrapper around `window.postMessage` would change `event.source`.
   const countMessage = (native, self, args) => (messages++, apply(native, self, args));
@@ -211,8 +213,8 @@
   function describe() {
     const state = {
       __proto__: null, events, messages, kinds, task: "", has_animation_frame: isObserving, has_fast_timer: false,
-      has_terminated_worker: hasTerminatedWorker, has_read_stream: hasReadStream, ...latestUrls,
-      timer_ms: 1e9, repeat_ms: 1e9, any_timer_ms: 1e9,
+      has_terminated_worker: hasTerminatedWorker, has_read_stream: hasReadStream, has_observer: hasObserver,
+      ...latestUrls, timer_ms: 1e9, repeat_ms: 1e9, any_timer_ms: 1e9,
     };
     for (const _ in frames) state.has_animation_frame = true;
     for (const id in tasks) state.task = tasks[id];

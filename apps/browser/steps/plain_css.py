@@ -40,7 +40,12 @@ _READ_VISIBLE = f"""(selector, readsText) => {{
 def get_selector(step: Step) -> str | None:
     """Return the step's selector, if it is plain CSS and for the main frame."""
     selector = getattr(step, "selector", None)
-    return selector if selector and not getattr(step, "frame", None) and not needs_playwright(selector) else None
+    return selector if selector and not getattr(step, "frame", None) and is_plain(selector) else None
+
+
+def is_plain(selector: str) -> bool:
+    """A pseudo-element is left to Playwright, which explains that it cannot match one."""
+    return "::" not in selector and not needs_playwright(selector)
 
 
 async def evaluate_all(tab: Tab, selector: str, fallback: Locator, function: str, argument: Any) -> Any:

@@ -62,7 +62,8 @@ def record_each_with_change(
 ) -> list[tuple[Any, ...]]:
     """Make a change, record an event for each row of `changed`, and return those rows, in one statement.
 
-    `changed` has the columns `event_subject`, `event_data` and `subject_for_hosts`.
+    `changed` has the columns `event_subject`, `event_data` and `subject_for_hosts`. The last takes the subject's place
+    in the notification to workers, which for a queued job is its id, a space and its pool.
     """
     return _run_with_events(f"WITH {change}, {sql.RECORD_EVENT_PER_ROW}", params, kind, None, wake)
 

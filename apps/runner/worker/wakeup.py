@@ -15,7 +15,7 @@ STAGGER_STEP_S = 0.02
 """The time that the previous host gets to claim the job."""
 MAX_DELAY_S = 0.5
 OTHER_POOL_DELAY_S = 1
-"""A job of another pool wakes that pool's workers itself. This worker looks later, in case there are none."""
+"""For a job of another pool, whose workers look at once. This worker looks later, in case that pool has none."""
 RANK_REFRESH_S = 10
 
 

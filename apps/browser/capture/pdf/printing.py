@@ -38,9 +38,14 @@ _SET_STYLESHEET = """css => {
 
 
 async def print_page(
-    tab: Tab, options: PdfOptions, spec: AttemptSpec, builder: OutcomeBuilder, adjuster: PageAdjuster, is_output: bool
+    tab: Tab,
+    options: PdfOptions,
+    spec: AttemptSpec,
+    builder: OutcomeBuilder,
+    adjuster: PageAdjuster,
+    must_restore: bool,
 ) -> bytes:
-    """Return the PDF. No step follows the job's output, so the page is then left in its print style."""
+    """Return the PDF. Without `must_restore` the page is left in its print style, which saves a layout."""
     media = spec.work.media
     given = {name: getattr(options, name) for name in options.get_set_fields("header_template", "footer_template")}
     filled = {name: header_footer.inline_assets(html, spec, tab.monitor.warn) for name, html in given.items()}
@@ -87,13 +92,13 @@ async def print_page(
         data = await fixed_bars.uncover_printed_text(adjuster.overrides, data, paper_height, print_again)
     if blank := await iframe_pictures.find_unprintable(tab):
         data = await iframe_pictures.print_with_screenshots(tab, blank, screenshotter, options.animations, print_again)
-    if not is_output:
+    if must_restore:
         await print_layout.end(tab)
     texts = f"{options.header_template} {options.footer_template}"
     data, has_secret = await asyncio.to_thread(metadata.update_pdf, data, options, document, builder.redact)
     if has_secret or any(re.search(rf"\b{name}\b", texts) for name in redacted):
         builder.warn_redacted("a PDF")
-    if media is None and not is_output:
+    if media is None and must_restore:
         await tab.page.set_media(media="")
     return data
 

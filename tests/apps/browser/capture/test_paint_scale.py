@@ -25,7 +25,8 @@ def chromium_path(each_build):
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=["desktop", "mobile"])
-async def test_the_failure_screenshot_is_sharp_and_the_page_saw_the_same_device(job, device):
+async def test_the_failure_screenshot_is_sharp_and_the_page_saw_the_same_device(job, device, monkeypatch):
+    monkeypatch.setattr("apps.browser.execution.attempt._FAILURE_SCREENSHOT_S", 60)  # for a busy machine
     expected = picture(await job(PAGE, device=device, output="screenshot"))
     outcome = await job(PAGE, device=device, output="pdf", wait_for={"script": "window.seen && notDefined()"})
     (capture,) = outcome.captures

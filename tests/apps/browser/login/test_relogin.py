@@ -51,6 +51,13 @@ async def test_a_lapsed_session_logs_in_once_and_the_next_job_does_not(as_buyer,
     assert (second.logged_in, shop.tries) == (False, 1)
 
 
+async def test_a_login_is_checked_in_the_screen_s_style_after_a_pdf(as_buyer, shop):
+    page = "<style>@media print { a { display: none } }</style><a id=out href=/logout>Log out</a><h1>Invoice</h1>"
+    shop.site.add("/invoice", shop.private(page))
+    outcome = await as_buyer("/invoice", signs=signs_of(shop, "link"), output="pdf")
+    assert pdf(outcome).pages[0].extract_text() == "Invoice"
+
+
 @pytest.mark.parametrize("kind", ["form", "address", "link", "check"])
 async def test_a_wrong_password_is_sent_once_and_captures_nothing(as_buyer, shop, kind, monkeypatch):
     monkeypatch.setattr(login_flow, "REJECTION_S", 1)

@@ -95,6 +95,14 @@ async def test_a_file_that_varies_by_cookie_is_not_served_to_a_job_with_other_co
         assert (outcome.is_warm, f"cookie: user={user}".encode() in output(outcome)) == (user == "bob", True)
 
 
+async def test_a_file_that_varies_by_referrer_is_not_served_to_another_page(warm_job, site):
+    headers, script = FOR_A_DAY | {"Vary": "Referer"}, "document.body.append('for {}')"
+    site.add("/app.js", lambda visit: Reply(script.format(visit.headers["Referer"]), 200, "text/javascript", headers))
+    for path in ("/first", "/second"):
+        outcome = await warm_job(url=(url := site.add(path, "<body><script src=/app.js></script>")), output="content")
+        assert (outcome.is_warm, f"for {url}".encode() in output(outcome)) == (path == "/second", True)
+
+
 async def test_block_applies_to_cached_files(warm_job, site):
     site.add("/app.js", Reply("document.body.bgColor = 'red'", content_type="text/javascript", headers=FOR_A_DAY))
     site.add("/app.css", Reply("html { background: red }", content_type="text/css", headers=FOR_A_DAY))

@@ -155,6 +155,39 @@ async def test_animation_frame_callbacks_behave_as_usual_while_the_clocks_are_mo
     assert shown(await job(app(script), output="content")) == "As usual"
 
 
+@pytest.mark.parametrize(
+    "watch, move",
+    [
+        ("new IntersectionObserver(([seen]) => seen.isIntersecting || show('Seen')).observe(a)", "a.hidden = isAway"),
+        ("a.style.height = '5000px'; onscroll = () => scrollY && show('Seen')", "scrollTo(0, isAway ? 2000 : 0)"),
+    ],
+    ids=["IntersectionObserver", "scroll"],
+)
+async def test_a_page_is_told_of_what_lasts_for_a_few_frames_of_an_animation(job, watch, move):
+    script = f"""{watch}; let count = 0;
+    const frame = () => {{
+      const isAway = ++count > 7 && count < 11; {move};
+      if (count < 20) requestAnimationFrame(frame);
+    }};
+    onload = () => requestAnimationFrame(frame)"""
+    assert shown(await job(app(script), output="content")) == "Seen"
+
+
+async def test_a_script_whose_element_has_gone_can_redraw_for_printing(job):
+    page = """<style>@media print { #box { width: 100px } }</style><body><script>
+    document.body.innerHTML = "<p id=box>Width <b id=width></b>";
+    new ResizeObserver(() => requestAnimationFrame(() => width.textContent = box.offsetWidth)).observe(box)</script>"""
+    assert pdf(await job(page, output="pdf")).pages[0].extract_text().split() == ["Width", "100"]
+
+
+async def test_a_script_whose_element_has_gone_can_load_content_on_scrolling(job):
+    page = """<body style=margin:0><script>
+    document.body.innerHTML = "<div style=height:2000px></div><div id=far style=height:200px;background:red></div>";
+    new IntersectionObserver(([seen]) => seen.isIntersecting && (far.style.background = "green")).observe(far)
+    </script>"""
+    assert picture(await job(page, output={"type": "screenshot", "full_page": True})).getpixel((9, 2100)) == GREEN
+
+
 async def test_a_webgl_animation_that_never_clears_its_canvas_leaves_no_trail(job):
     page = """<body style=margin:0><canvas id=c width=200 height=20></canvas><script>
     const gl = c.getContext("webgl");

@@ -22,6 +22,10 @@ async def test_the_matches_are_those_of_playwright(job, page):
     assert ("Inside" in values["plain0"]) == (SHADOW in page)
 
 
+async def test_a_pseudo_element_is_an_error(job):
+    assert cause(await job(LIST, steps=[extract_all("li::before", "markers")])) == ("application", "step_failed")
+
+
 @pytest.mark.parametrize("page", [LIST, LIST + SHADOW])
 async def test_a_visible_match_meets_a_condition(job, page):
     steps = [{"do": "wait_for", "selector": "li"}, {"do": "expect", "selector": "li", "text": "and  five"}]
