@@ -9,7 +9,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import approved_limit, backups, console, growth, large_jobs, memory, overload, resume, speed, web_limits
+from benchmarks import (
+    approved_limit,
+    backups,
+    console,
+    growth,
+    large_jobs,
+    memory,
+    overload,
+    resume,
+    speed,
+    submitting,
+    web_limits,
+)
 from benchmarks.corpus import benchmark as corpus
 from benchmarks.features import benchmark as features
 from benchmarks.support import hardware
@@ -18,6 +30,7 @@ _BENCHMARKS = {
     "speed": speed.run,
     "features": features.run,
     "corpus": corpus.run,
+    "submitting": submitting.run,
     "overload": overload.run,
     "resume": resume.run,
     "memory": memory.run,
