@@ -62,6 +62,7 @@ _REVEAL_IN_ELEMENT = f"""(element, [position, scrollPosition]) => ({_REVEAL})(el
   const first = [...element.getClientRects(), ...contents.getClientRects()].find(one => one.width && one.height) ?? box;
   return {{x: first.x + first.width / 2, y: first.y + first.height / 2}};
 }}, scrollPosition)"""
+_REVEAL_IN_FIRST = f"([element], options) => element && ({_REVEAL_IN_ELEMENT})(element, options)"
 _REVEAL_IN_FRAME = f"""(frame, [point, scrollPosition]) =>
   ({_REVEAL})(frame, () => ({TO_PARENT_POINT})(frame, point), scrollPosition)"""
 _WAIT_FOR_PAINT = "() => new Promise(painted => requestAnimationFrame(() => requestAnimationFrame(painted)))"
@@ -105,7 +106,11 @@ async def wait_for_point(
 async def _reveal(
     element: Locator | ElementHandle, frame: Frame, position: Position | None, scroll_position: float, force: bool
 ) -> Point | None:
-    found = await element.evaluate(_REVEAL_IN_ELEMENT, [position, scroll_position])
+    if isinstance(element, ElementHandle):
+        found = await element.evaluate(_REVEAL_IN_ELEMENT, [position, scroll_position])
+    # A locator's `evaluate` takes nine CDP commands, and `evaluate_all` three.
+    elif not (found := await element.evaluate_all(_REVEAL_IN_FIRST, [position, scroll_position])):
+        return None
     is_hit = found["isHit"]
     async for frame_element in iter_frame_elements(frame):
         found = await frame_element.evaluate(_REVEAL_IN_FRAME, [found["point"], scroll_position])
