@@ -136,7 +136,7 @@ _TRACK_PROGRESS = """
 _REVEAL = f"""async maxMs => {{
   {OVERRIDES}{_FIND_CANDIDATES}{_TRACK_PROGRESS}
   const REACTION_MS = 250, REACTION_FRAMES = 6, STABLE_MS = 100, MAX_STOP_MS = 2500, MAX_LOOP_MS = 1200;
-  const MAX_FAILED_STOPS = 4, MAX_FAILURES_OF_KIND = 2;
+  const MIN_STOP_FRAMES = 30, MAX_FAILED_STOPS = 4, MAX_FAILURES_OF_KIND = 2;
   overrides.stopWatching?.();
   const isFrame = window !== parent;
   const candidates = findCandidates(overrides.changedByScrolling ?? new Set())
@@ -162,7 +162,10 @@ _REVEAL = f"""async maxMs => {{
   }};
   const waitUntilShown = async group => {{
     const began = performance.now();
-    for (let last, changedAt, frames = 0; performance.now() < began + MAX_STOP_MS; frames++) {{
+    // On a busy host the time can run out in a few frames, and a section would stay half faded in.
+    let framesLeft = MIN_STOP_FRAMES;
+    const mayGoOn = () => performance.now() < (framesLeft-- > 0 ? Math.max(began, deadline) : began) + MAX_STOP_MS;
+    for (let last, changedAt, frames = 0; mayGoOn(); frames++) {{
       await nextFrame();
       update(group);
       const now = performance.now();

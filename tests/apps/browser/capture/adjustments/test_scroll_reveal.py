@@ -2,6 +2,7 @@
 
 import pytest
 
+from apps.browser.capture.adjustments import scroll_reveal
 from apps.egress.route_rules import RouteRules
 from tests.apps.browser.capture.pictures import FULL_PAGE, area, render
 from tests.apps.browser.support import BLUE, GREEN, RED, evaluate, result
@@ -20,6 +21,8 @@ DEBOUNCED = """let timer; const update = () => sections.forEach(section =>
 onscroll = () => (clearTimeout(timer), timer = setTimeout(update, 100)); update()"""
 TOGGLE = "section.classList.toggle('in', isIn)"
 FADE = "section{opacity:0;transform:translateY(90px);transition:3600s} .in{opacity:1;transform:none}"
+FADE_BY_SCRIPT = """(function step() { requestAnimationFrame(step); %s for (const {style, goal = 0} of sections)
+  if (style.opacity !== `${goal}`) style.opacity = goal && Math.min(1, +style.opacity + 0.125) })()"""
 
 
 def build_page(css=FADE, trigger=OBSERVER, show=TOGGLE, more=""):
@@ -44,18 +47,23 @@ async def test_each_kind_of_capture_has_all_sections(job, capture):
         build_page("section:not(.in) div{clip-path:inset(0 100% 0 0)} .in div{clip-path:inset(0)}"),
         build_page("", show="section.style.opacity = Number(isIn)"),
         build_page("", show="section.animate({opacity: Number(isIn)}, {duration: 500, fill: 'forwards'})"),
-        build_page(
-            "",
-            show="section.goal = Number(isIn)",
-            trigger=OBSERVER
-            + """; (function step() { requestAnimationFrame(step); for (const {style, goal = 0} of sections)
-            if (style.opacity !== `${goal}`) style.opacity = goal && Math.min(1, +style.opacity + 0.125) })()""",
-        ),
+        build_page("", show="section.goal = Number(isIn)", trigger=f"{OBSERVER}; {FADE_BY_SCRIPT % ''}"),
     ],
     ids=["debounced", "visibility", "display", "transform", "clip-path", "inline", "web animation", "script animation"],
 )
-async def test_each_way_of_showing_a_section(job, page):
-    assert area(GREEN, *render(await job(page, output=FULL_PAGE, viewport=VIEWPORT))) == ALL_SIX
+async def test_each_way_of_showing_a_section(job, page, monkeypatch):
+    monkeypatch.setattr(scroll_reveal, "MAX_REVEAL_S", 60)  # for a busy machine
+    outcome = await job(page, output=FULL_PAGE, viewport=VIEWPORT)
+    assert area(GREEN, *render(outcome)) == ALL_SIX, outcome.warnings
+
+
+async def test_one_long_frame_does_not_leave_a_section_half_faded_in(job, monkeypatch):
+    monkeypatch.setattr(scroll_reveal, "MAX_REVEAL_S", 60)
+    stall = """if (sections[2].style.opacity === "0.5" && !window.until)
+      for (window.until = Date.now() + 2600; Date.now() < until; );"""
+    page = build_page("", show="section.goal = Number(isIn)", trigger=f"{OBSERVER}; {FADE_BY_SCRIPT % stall}")
+    outcome = await job(page, output=FULL_PAGE, viewport=VIEWPORT)
+    assert area(GREEN, *render(outcome)) == ALL_SIX, outcome.warnings
 
 
 async def test_the_header_is_as_at_the_top_and_what_scrolling_does_not_show_stays_hidden(job):
