@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from apps.browser.capture import stitch
@@ -29,10 +31,14 @@ async def capture_encoded(tab: Tab, area: dict[str, Any], options: ScreenshotOpt
 
 
 async def capture(tab: Tab, parameters: dict[str, Any]) -> bytes:
-    """Call Page.captureScreenshot, with retries: a few calls in a thousand find no frame to copy."""
+    return await retry_capture(partial(_send_capture_command, tab, {"optimizeForSpeed": True, **parameters}))
+
+
+async def retry_capture(send: Callable[[], Awaitable[dict[str, Any]]]) -> bytes:
+    """Send `Page.captureScreenshot` until it gives an image: a few calls in a thousand find no frame to copy."""
     for tries_left in reversed(range(_CAPTURE_TRIES)):
         try:
-            response = await _send_capture_command(tab, {"optimizeForSpeed": True, **parameters})
+            response = await send()
         except BrowserError as error:
             if "Unable to capture" not in error.message or not tries_left:
                 raise

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandParser
 
+from apps.browser.capture.screenshot_command import retry_capture
 from apps.browser.chromium import required_methods
 from apps.browser.chromium.launch import LAUNCH_S, Chromium, LaunchFailed
 from apps.browser.chromium.playwright_driver import ping
@@ -36,6 +37,7 @@ _BROWSER_ERRORS = (
     sandbox.SandboxRequired,
     LaunchFailed,
     BrowserError,
+    JobFailed,
     TimeoutError,
 )
 _BROWSER_FIX = "Set LOADLINE_BROWSER to a working Chrome or Chromium, or unset it and `loadline up` installs one."
@@ -124,7 +126,7 @@ async def _launch_and_screenshot(executable: Path) -> tuple[Chromium, bool]:
         try:
             async with asyncio.timeout(LAUNCH_S):
                 page = await (await chromium.browser.new_context(DeviceProfile())).new_page()
-                await page.session.send("Page.captureScreenshot")
+                await retry_capture(lambda: page.session.send("Page.captureScreenshot"))
             with chromium.driver.in_use(), contextlib.suppress(JobFailed):
                 has_driver = await ping(await chromium.driver.get())
         finally:

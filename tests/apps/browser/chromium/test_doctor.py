@@ -68,7 +68,8 @@ def test_missing_cdp_methods_are_named(tmp_path, chromium_path):
 )
 def test_a_missing_sandbox_is_named_with_its_consequence_and_fix(tmp_path, mode, forbid, state, found, fix):
     done = doctor("--json", prefix=namespaces.forbidding(forbid), LOADLINE_DATA=str(tmp_path), LOADLINE_SANDBOX=mode)
-    (check,) = (check for check in json.loads(done.stdout)["checks"] if check["name"] == "sandbox")
+    check = next((check for check in json.loads(done.stdout)["checks"] if check["name"] == "sandbox"), None)
+    assert check, done.stdout + done.stderr
     assert check["state"] == state
     assert found in check["found"]
     assert fix in check["fix"]
